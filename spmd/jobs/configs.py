@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
+from glob import glob
 from pathlib import Path
 
-from spmd.mesh.errors import SpmdError, suggest
+from spmd.mesh.errors import SpmdError
 from spmd.mesh.files import read_json
 
 from .architecture import Architecture
@@ -21,6 +23,7 @@ _UNMODELLED = {
     "per_layer_config": "sizes that differ by layer",
 }
 _HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_SUFFIXES = (".json", ".jsonl", ".toml", ".yaml", ".gz")
 
 
 def read_config(model: object) -> dict[str, object]:
@@ -52,7 +55,12 @@ def read_architecture(model: object) -> Architecture:
     renamed = {
         key: config.values[alias] for alias, key in ALIASES.get(family, {}).items() if config.has(alias)
     }
-    return FAMILIES[family](Config(renamed).over(config.values).over(DEFAULTS[family]))
+    architecture = FAMILIES[family](Config(renamed).over(config.values).over(DEFAULTS[family]))
+    if architecture.rotary_size % 2:
+        raise SpmdError(
+            f"the config rotates {architecture.rotary_size} numbers of a head, but they turn in pairs"
+        )
+    return architecture
 
 
 def _text_model(config: Config) -> Config:
@@ -91,17 +99,14 @@ def _locate(model: str | os.PathLike[str]) -> Path:
         return path / "config.json"
     if os.path.exists(path):
         return path
-    if isinstance(model, str) and _HUB_NAME.fullmatch(model) and not model.lower().endswith(".json"):
+    if isinstance(model, str) and _HUB_NAME.fullmatch(model) and not model.lower().endswith(_SUFFIXES):
         return _download(model)
     raise SpmdError(_not_here(path))
 
 
 def _not_here(path: Path) -> str:
-    from glob import glob
-
-    beside = [Path(name).name for name in glob("*", root_dir=path.parent)]
-    hint = suggest(path.name, beside)
-    return f"there is no file or folder {path}." + (f" {hint}" if hint.startswith("Did") else "")
+    near = get_close_matches(path.name, glob("*", root_dir=path.parent), n=1, cutoff=0.75)
+    return f"there is no file or folder {path}." + (f" Did you mean {path.parent / near[0]}?" if near else "")
 
 
 def _download(name: str) -> Path:

@@ -56,6 +56,10 @@ def _decoder(config: Config, window: int | None = None, activation_key: str = "h
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
     config.require_multiple("num_attention_heads", heads, "num_key_value_heads", kv_heads)
+    if not config.has("head_dim") and hidden < heads:
+        raise SpmdError(
+            f"the config's hidden_size of {hidden} is less than its num_attention_heads of {heads}"
+        )
     head_size = config.size("head_dim", hidden // heads)
     layer = Layer(window, _rope(config).number("rope_theta"))
     return Architecture(
