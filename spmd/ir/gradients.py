@@ -137,6 +137,8 @@ def vjp(fn: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tup
     require_visible(primals, "primal ")
     values = [None if leaf is None else _differentiable(leaf, path) for path, leaf in paths]
     watched = [None if x is None else Watched(tape, x) for x in tape.keep(values, current_scope())]
+    if tape.tracer:
+        tape.tracer.primals.update(x.variable for x in values if isinstance(x, Traced))
     with numpy_only(fn):
         result = fn(*trees.rebuild(primals, watched))
     outputs = trees.leaves(result)

@@ -55,6 +55,8 @@ class Program:
     """How many seeds a run takes for the random ops that were given none."""
     checkpoints: tuple[Checkpoint, ...] = ()
     marks: tuple[Mark, ...] = ()
+    differentiated: frozenset[int] = frozenset()
+    """The numbers of the inputs of which a gradient is taken, or of something that is made of them."""
     settings: Settings = field(default_factory=Settings)
     stages: Mapping[int, int] = field(default_factory=dict)
     """The stage of each origin that has one."""

@@ -82,6 +82,8 @@ class Tracer:
         self.depth = 0
         """How many checkpoints enclose the next op."""
         self.marks: list[Mark] = []
+        self.primals: set[Var] = set()
+        """The values with respect to which something is differentiated."""
         self.captures = Captures(borrowing=True)
         self.dims = Dims(self.steps, lambda var: Traced(self, var))
         self._constants: dict[int, Var] = {}
@@ -214,7 +216,19 @@ def trace(fn: Callable[..., object], args: Sequence[object], outputs: object = N
         tracer.draws,
         tuple(tracer.checkpoints),
         tuple(tracer.marks),
+        _differentiated(tracer),
     )
+
+
+def _differentiated(tracer: Tracer) -> frozenset[int]:
+    """The inputs that lead to a primal, as master weights lead to the copy that is cast from them."""
+    inputs = [source.results[0] for source in tracer.sources if isinstance(source, Input)]
+    reached = set(tracer.primals)
+    if not reached.issubset(inputs):
+        for step in reversed(tracer.steps):
+            if not reached.isdisjoint(step.results) and len(step.variables) == 1:
+                reached.update(step.variables)
+    return frozenset(number for number, var in enumerate(inputs) if var in reached)
 
 
 def describe(leaf: object) -> object:

@@ -1,19 +1,23 @@
 """A program with every layout chosen."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
+from spmd.cost.kinds import buffer_kinds
 from spmd.cost.memory import Memory
+from spmd.cost.peak import memory_by_kind
 from spmd.cost.pricing import Prices
+from spmd.cost.sources import Kind
 from spmd.cost.timeline import Slot, duration, timeline
 from spmd.ir.instructions import Binding, Executable
 from spmd.ir.nodes import Node
 from spmd.ir.program import Program
 from spmd.ir.tasks import Task
+from spmd.ir.values import Var
 from spmd.mesh.drawable import Drawable
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.spec import TensorSpec
@@ -123,6 +127,13 @@ class Plan(Drawable):
         buffers = [*graph.params, *(var for instruction in graph.counts() for var in instruction.results)]
         return None if any(None in var.spec.shape for var in buffers) else self._memory.peak
 
+    @cached_property
+    def memory(self) -> dict[Kind, int] | None:
+        """`peak_memory` by kind: weights, gradients, optimizer, activations and buffers."""
+        if self.peak_memory is None:
+            return None
+        return memory_by_kind(self.executable, self._memory, self._kinds)
+
     def run(self, *args: Any) -> Any:
         """Run on arrays or DistTensors nested like the planned arguments. The results are DistTensors."""
         given = read_arguments(*self.reference, args)
@@ -189,6 +200,10 @@ class Plan(Drawable):
     @cached_property
     def _memory(self) -> Memory:
         return Memory(self.executable)
+
+    @cached_property
+    def _kinds(self) -> Mapping[Var, Kind]:
+        return buffer_kinds(self.program, self.executable)
 
     @cached_property
     def _listing(self) -> Listing:
