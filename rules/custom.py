@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from spmd.mesh.spec import TensorSpec
 from . import registry
 from .block_context import BlockContext
 from .calls import as_outputs
-from .declaration import RESERVED, Attrs, Function, Op, invoke, parameters_of
+from .declaration import RESERVED, Attrs, Function, Op, PricedAs, invoke, parameters_of
 from .options import read_options, read_signature, require_known
 from .parsing import Template, parse
 from .probing import probed
@@ -45,6 +45,7 @@ class Traits:
     true_grad: bool
     takes_complex: bool
     position_free: bool
+    priced_as: PricedAs
 
 
 def declare(
@@ -91,6 +92,7 @@ def declare(
         true_grad=traits.true_grad,
         takes_complex=traits.takes_complex,
         position_free=traits.position_free,
+        priced_as=traits.priced_as,
     )
     _require_consistent(declared, template, options)
     companions = {"the signature": written, "distributed": traits.distributed, "flops": options.get("flops")}
@@ -119,6 +121,8 @@ def _aliases(name: str, given: object) -> tuple[str, ...]:
 
 
 def _require_types(written: object, function: object, traits: Traits) -> None:
+    if traits.priced_as not in (kinds := get_args(PricedAs)):
+        raise SpmdError(f"priced_as is one of {', '.join(kinds)}, not {traits.priced_as!r:.60}")
     functions = {role: getattr(traits, role) for role in ("grad", "valid", "distributed", "decomposition")}
     for role, given in {"the kernel": function, **{k: v or len for k, v in functions.items()}}.items():
         if not callable(given):

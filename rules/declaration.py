@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
 from spmd.mesh.dtypes import Array
 from spmd.mesh.errors import SpmdError, suggest
@@ -23,6 +23,7 @@ GradRule: TypeAlias = Callable[..., "Gradients"]
 Decomposition: TypeAlias = Callable[..., Sequence["TensorLike"]]
 Valid: TypeAlias = Callable[..., Sequence[Array | None]]
 Input = TypeVar("Input")
+PricedAs: TypeAlias = Literal["kernel", "alias", "view", "lookup", "attention"]
 RESERVED = ("policy", "data_seed")
 
 
@@ -76,6 +77,8 @@ class Op:
         taken only where the op is linear, and refused elsewhere.
     position_free: the kernel takes a `BlockContext` only to count elements, to find an index or to exchange,
         so rewrites may give it tensors of other shapes. Not so for `triu`, whose values depend on positions.
+    priced_as: what it is on a GPU. A kernel reads its inputs and writes its outputs, an alias is its input's
+        bytes in another shape, a view is those with other strides, and a lookup reads only what it returns.
     """
 
     name: str
@@ -94,6 +97,7 @@ class Op:
     true_grad: bool = True
     takes_complex: bool = False
     position_free: bool = False
+    priced_as: PricedAs = "kernel"
 
     @cached_property
     def parameters(self) -> Parameters:

@@ -8,7 +8,7 @@ from typing import TypedDict, TypeVar, Unpack
 from spmd.mesh.errors import SpmdError, suggest
 
 from .block_context import Outputs, Stages
-from .declaration import Decomposition, GradRule, Op, Rule, Sample, Valid
+from .declaration import Decomposition, GradRule, Op, PricedAs, Rule, Sample, Valid
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Outputs])
 
@@ -33,6 +33,7 @@ class OpFields(TypedDict, total=False):
     true_grad: bool
     takes_complex: bool
     position_free: bool
+    priced_as: PricedAs
 
 
 def op(rule: Rule, *, name: str | None = None, **fields: Unpack[OpFields]) -> Callable[[Kernel], Kernel]:

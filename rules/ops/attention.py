@@ -173,6 +173,7 @@ _PLAIN, _GROUPED = ["f32[2,3,4,2]", "f32[2,5,4,2]", "f32[2,5,4,3]"], ["f32[2,4,4
     distributed=_ring,
     random=lambda dropout, is_test: dropout > 0 and not is_test,
     aliases=["flash_attn"],
+    priced_as="attention",
 )
 def flash_attention(
     q: Array,
@@ -263,6 +264,7 @@ def _grad_ring(*arrays: Array, context: BlockContext, **attrs: Attr) -> Stages[O
     distributed=_grad_ring,
     random=lambda dropout, seed: dropout > 0 and seed is not None,
     aliases=["flash_attn_grad"],
+    priced_as="attention",
 )
 def flash_attention_grad(
     q: Array,

@@ -32,13 +32,13 @@ def _part_rule(x: TensorSpec) -> Signature:
     return broadcasting([x], real_dtype(x.dtype), [[0]])
 
 
-@op(_part_rule, samples=_SAMPLES, grad=lambda ops, g, out, x: [g], takes_complex=True)
+@op(_part_rule, samples=_SAMPLES, grad=lambda ops, g, out, x: [g], takes_complex=True, priced_as="view")
 def real(x: Array, /) -> Array:
     """The real part."""
     return x.real.copy() if is_complex(x.dtype) else x
 
 
-@op(_part_rule, samples=_SAMPLES, grad=lambda ops, g, out, x: [g * -1j], takes_complex=True)
+@op(_part_rule, samples=_SAMPLES, grad=lambda ops, g, out, x: [g * -1j], takes_complex=True, priced_as="view")
 def imag(x: Array, /) -> Array:
     """The imaginary part."""
     return x.imag.copy() if is_complex(x.dtype) else np.zeros_like(x)

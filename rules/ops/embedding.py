@@ -45,6 +45,7 @@ def _rows(rng: Rng, ids: Array, weight: Array, *rest: Array) -> list[Array]:
     grad=lambda ops, g, out, ids, weight, **attrs: [None, ops.embedding_grad(ids, weight, g, **attrs)],
     aliases=["lookup_table_v2"],
     position_free=True,
+    priced_as="lookup",
 )
 def embedding(
     ids: Array, weight: Array, /, *, padding_idx: int = -1, sparse: bool = False, context: BlockContext

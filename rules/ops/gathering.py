@@ -53,7 +53,7 @@ _SELECTING: OpFields = {
 }
 
 
-@op(index_select_rule, **_SELECTING)
+@op(index_select_rule, **_SELECTING, priced_as="lookup")
 def index_select(x: Array, index: Array, /, *, axis: int = 0, context: BlockContext) -> Array:
     """The slices of x that index names along an axis; the dims of index take that axis's place."""
     dim = axis % x.ndim
@@ -61,7 +61,7 @@ def index_select(x: Array, index: Array, /, *, axis: int = 0, context: BlockCont
     return read(x, (*[slice(None)] * dim, positions), held, x.ndim - dim - 1)
 
 
-@op(index_select_rule, **_SELECTING)
+@op(index_select_rule, **_SELECTING, priced_as="lookup")
 def gather(x: Array, index: Array, /, *, axis: int = 0, context: BlockContext) -> Array:
     """The slices of x that index names along an axis, as index_select gives them."""
     return index_select(x, index, axis=axis, context=context)
@@ -113,6 +113,7 @@ def coordinates(rng: Rng, x: Array, index: Array, *rest: Array) -> list[Array]:
     samples=[sample("f32[4,3,2]", "i64[5,2]"), sample("i32[4,3]", "i32[2,3,1]"), sample("f16[4]", "i64[1]")],
     valid=coordinates,
     grad=lambda ops, g, out, x, index: [ops.gather_nd_grad(x, index, g)],
+    priced_as="lookup",
 )
 def gather_nd(x: Array, index: Array, /, *, context: BlockContext) -> Array:
     """The parts of x whose leading coordinates lie along the last dim of index."""
@@ -157,6 +158,7 @@ def take_along_axis_rule(arr: TensorSpec, indices: TensorSpec, *, axis: int) -> 
     valid=along_axis,
     grad=lambda ops, g, out, arr, indices, *, axis: [ops.take_along_axis_grad(arr, indices, g, axis=axis)],
     position_free=True,
+    priced_as="lookup",
 )
 def take_along_axis(arr: Array, indices: Array, /, *, axis: int = 0, context: BlockContext) -> Array:
     """For each element of indices, the element of arr that it names along an axis."""

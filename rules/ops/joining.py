@@ -72,6 +72,7 @@ def _concat_grad_grad(ops: Ops, g: OutGrads, out: Tensors, *_: TensorLike, axis:
     samples=[sample("f32[4,2]", "f32[4,3]", "f32[4,5]", axis=1)],
     grad=_concat_grad_grad,
     listed=True,
+    priced_as="view",
 )
 def concat_grad(*tensors: Array, axis: int = 0) -> list[Array]:
     """The gradients of concat's inputs, from those inputs followed by out_grad."""
@@ -112,6 +113,7 @@ def _unbind_rule(x: TensorSpec, *, axis: int) -> Signature:
     grad=lambda ops, g, out, x, *, axis: [ops.stack(filled(ops, g, out), axis=axis)],
     aliases=["unstack"],
     listed=True,
+    priced_as="view",
 )
 def unbind(x: Array, /, *, axis: int = 0) -> list[Array]:
     """The slices of x along an axis, each without that dim."""
@@ -160,13 +162,20 @@ def _rejoin(ops: Ops, g: OutGrads, out: Tensors, _: TensorLike, *, axis: int) ->
     grad=_rejoin,
     listed=True,
     position_free=True,
+    priced_as="view",
 )
 def split(x: Array, /, *, sections: Ints, axis: int = 0, context: BlockContext) -> list[Array]:
     """Pieces of x of the given sizes along an axis, where one -1 stands for what is left."""
     return _cut(x, [piece.shape[axis] for piece in context.outputs], axis)
 
 
-@op(_split_with_num_rule, samples=[sample("f32[4,6]", num=3, axis=-1)], grad=_rejoin, listed=True)
+@op(
+    _split_with_num_rule,
+    samples=[sample("f32[4,6]", num=3, axis=-1)],
+    grad=_rejoin,
+    listed=True,
+    priced_as="view",
+)
 def split_with_num(x: Array, /, *, num: int, axis: int = 0) -> list[Array]:
     """Equal pieces of x along an axis."""
     return np.split(x, num, axis)

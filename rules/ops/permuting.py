@@ -34,6 +34,7 @@ def _transpose_rule(x: TensorSpec, *, perm: Ints | None) -> Signature:
     samples=[sample("f32[4,3]"), sample("i32[2,4,3]", perm=[1, -1, 0]), sample("f16[2,4,3]", perm=[2, 0, 1])],
     grad=lambda ops, g, out, x, *, perm: [ops.transpose(g, perm=np.argsort(_order(x.ndim, perm)).tolist())],
     aliases=["transpose2"],
+    priced_as="view",
 )
 def transpose(x: Array, /, *, perm: Ints | None = None) -> Array:
     """x with its dims in the order of perm, by default reversed."""

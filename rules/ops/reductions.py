@@ -171,6 +171,7 @@ _BACKWARD = [
     _spreading_rule,
     samples=_BACKWARD,
     grad=lambda ops, g, *_, axis, keepdim: [None, ops.sum(g, axis=axis, keepdim=keepdim)],
+    priced_as="view",
 )
 def sum_grad(x: Array, out_grad: Array, /, *, axis: Axis = (), keepdim: bool = False) -> Array:
     """The gradient of sum's input: out_grad, repeated along the reduced dims."""

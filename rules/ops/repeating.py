@@ -67,6 +67,7 @@ def _expand_as_rule(x: TensorSpec, y: TensorSpec | None, *, target_shape: Ints) 
     grad=lambda ops, g, out, x: [g],
     aliases=["expand_v2"],
     shaping=True,
+    priced_as="view",
 )
 def expand(x: Array, /, *, shape: Ints, context: BlockContext) -> Array:
     """x broadcast to a shape, in which -1 keeps a size."""
@@ -79,6 +80,7 @@ def expand(x: Array, /, *, shape: Ints, context: BlockContext) -> Array:
     grad=lambda ops, g, out, x, y: [g],
     aliases=["expand_as_v2"],
     shaping=True,
+    priced_as="view",
 )
 def expand_as(
     x: Array, y: Array | None = None, /, *, target_shape: Ints = (), context: BlockContext

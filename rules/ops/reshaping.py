@@ -175,6 +175,7 @@ def _local(x: Array, context: BlockContext) -> Array:
     grad=lambda ops, g, out, x, *, shape: [ops.reshape_grad(x, g, shape=shape)],
     aliases=["reshape2"],
     shaping=True,
+    priced_as="alias",
 )
 def reshape(x: Array, /, *, shape: Ints, context: BlockContext) -> Array:
     """The same elements in another shape, where 0 copies a size and -1 stands for what is left."""
@@ -189,6 +190,7 @@ def reshape(x: Array, /, *, shape: Ints, context: BlockContext) -> Array:
         ops.reshape_grad(out_grad, g) if shape is None else ops.reshape(g, shape=shape),
     ],
     shaping=True,
+    priced_as="alias",
 )
 def reshape_grad(x: Array, out_grad: Array, /, *, shape: Ints | None = None) -> Array:
     """out_grad in the shape of x. reshape's own `shape` says which unknown dims are the same."""
@@ -201,6 +203,7 @@ def reshape_grad(x: Array, out_grad: Array, /, *, shape: Ints | None = None) -> 
     grad=lambda ops, g, out, x, **axes: [ops.flatten_grad(x, g, **axes)],
     aliases=["flatten_contiguous_range"],
     shaping=True,
+    priced_as="alias",
 )
 def flatten(x: Array, /, *, start_axis: int = 0, stop_axis: int = -1, context: BlockContext) -> Array:
     """The dims from start_axis to stop_axis, both included, joined into one."""
@@ -211,6 +214,7 @@ def flatten(x: Array, /, *, start_axis: int = 0, stop_axis: int = -1, context: B
     adjoint(_flatten_rule),
     samples=[sample("f32[4,2,3]", "f32[8,3]", stop_axis=1)],
     grad=lambda ops, g, out, x, out_grad, **axes: [None, ops.flatten(g, **axes)],
+    priced_as="alias",
 )
 def flatten_grad(x: Array, out_grad: Array, /, *, start_axis: int = 0, stop_axis: int = -1) -> Array:
     """The gradient of flatten's input."""
@@ -223,6 +227,7 @@ def flatten_grad(x: Array, out_grad: Array, /, *, start_axis: int = 0, stop_axis
     grad=lambda ops, g, out, x, *, axis: [ops.unsqueeze(g, axis=_squeezed(x.shape, axis))],
     aliases=["squeeze2"],
     shaping=True,
+    priced_as="alias",
 )
 def squeeze(x: Array, /, *, axis: Ints = (), context: BlockContext) -> Array:
     """x without those of the listed dims that have size 1; an empty list means all dims."""
@@ -238,6 +243,7 @@ def _unsqueeze_grad(ops: Ops, g: TensorLike, _: TensorLike, x: TensorLike, *, ax
     samples=[sample("f32[4,3]", axis=[1]), sample("f16[4]", axis=[-1, 0])],
     grad=_unsqueeze_grad,
     aliases=["unsqueeze2"],
+    priced_as="alias",
 )
 def unsqueeze(x: Array, /, *, axis: Ints = (), context: BlockContext) -> Array:
     """x with new dims of size 1, inserted one after another."""

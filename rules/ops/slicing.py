@@ -149,6 +149,7 @@ _SKIPPING: dict[str, Attr] = {"axes": [0], "starts": [1], "ends": [END], "stride
     samples=[sample("f32[4,6]", **_PLAIN), sample("i32[3,4]", **_DROPPING)],
     grad=lambda ops, g, out, x, **attrs: [ops.slice_grad(x, g, **attrs)],
     position_free=True,
+    priced_as="view",
 )
 def slice_(
     x: Array,
@@ -191,6 +192,7 @@ def slice_grad(
     _slice_rule,
     samples=[sample("f32[4,5]", **_BACKWARDS), sample("bool[6,2]", **_SKIPPING)],
     grad=lambda ops, g, out, x, **attrs: [ops.strided_slice_grad(x, g, **attrs)],
+    priced_as="view",
 )
 def strided_slice(
     x: Array,

@@ -37,7 +37,7 @@ def assign(x: Array, /) -> Array:
     return x.copy()
 
 
-@op(_identity_rule, samples=UNARY, grad=flat, true_grad=False)
+@op(_identity_rule, samples=UNARY, grad=flat, true_grad=False, priced_as="alias")
 def stop_gradient(x: Array, /) -> Array:
     """x, as a constant: no gradient flows back through it."""
     return x

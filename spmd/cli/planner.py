@@ -13,7 +13,8 @@ from rich.text import Text
 
 from spmd.checking.checks import check
 from spmd.checking.reports import CheckReport
-from spmd.cost.hardware import PRESETS, Hardware
+from spmd.cost.hardware import Hardware
+from spmd.cost.presets import PRESETS
 from spmd.interop.layouts import layouts_as_code
 from spmd.ir.tracing import InOrder
 from spmd.mesh.errors import SpmdError

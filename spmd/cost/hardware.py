@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import InitVar, dataclass, fields
+from enum import Enum
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from spmd.mesh.dtypes import NARROW_NAMES, DType, as_dtype, is_complex, is_float8, real_dtype
 from spmd.mesh.errors import SpmdError, suggest
@@ -13,71 +14,100 @@ from spmd.mesh.files import read_size, read_text
 from spmd.mesh.process_mesh import ProcessMesh, is_integer
 from spmd.mesh.words import int_if_whole
 
+from .presets import NODE_SIZE, PRESETS
+from .software import ATTENTION_KERNELS, AttentionKernel
+
 Rates = float | Mapping[str, float]
+
+
+class Link(NamedTuple):
+    latency: float
+    bandwidth: float
+
+
+class _FromPreset(Enum):
+    VALUE = "the preset's"
+
+
+_PRESET: Any = _FromPreset.VALUE
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """One rank's speed, memory and links. The defaults are those of H100s in one node.
+    """One rank's speed, memory and links. What is not given comes from the `preset`: H100s in one node.
 
     `flops` is a number or a table by dtype. `latency` and `bandwidth` are numbers or tables by mesh dim.
     A table may have a "default" entry. Sizes and bandwidths may be text, such as "80GB" and "450GB/s".
-    With a `node_size`, a mesh dim that crosses nodes, and that no table names, uses the network instead.
+    With a `node_size`, a mesh dim that crosses nodes, and that no table names, uses the network too.
+    Rates are peak figures, and each efficiency is the share of one that the largest sizes reach.
     """
 
-    name: str = "custom"
-    flops: Rates = None  # type: ignore[assignment]
+    preset: InitVar[str | None] = None
+    name: str = _PRESET
+    flops: Rates = _PRESET
     """Matmul FLOPs a second."""
-    memory: int = 80 * 10**9
-    latency: Rates = 5e-6
-    """Seconds that a collective takes before its first byte."""
-    bandwidth: Rates = 450e9
+    tf32: bool = _PRESET
+    """Whether float32 matmuls run on the tensor cores, at half the rate of bfloat16."""
+    memory: int = _PRESET
+    memory_bandwidth: float = _PRESET
+    latency: Rates = _PRESET
+    """Seconds that a collective takes before its first hop."""
+    bandwidth: Rates = _PRESET
     """Bytes that a rank receives a second."""
-    node_size: int | None = None
-    network_latency: float = 20e-6
-    network_bandwidth: float = 50e9
+    switch_reduces: bool = _PRESET
+    """Whether the switch in a node can sum, as with NVLink SHARP."""
+    node_size: int | None = _PRESET
+    network_latency: float = _PRESET
+    network_bandwidth: float = _PRESET
+    """A rank's share of its node's network cards."""
+    kernel_latency: float = _PRESET
+    """Seconds that the device takes for a kernel with nothing to do."""
+    launch_latency: float = _PRESET
+    """Seconds that an eager framework takes on the host for each op."""
+    matmul_efficiency: float = _PRESET
+    attention_efficiency: Rates = _PRESET
+    """A share of what matmuls reach; a number, or a table by kernel."""
+    memory_efficiency: float = _PRESET
+    link_efficiency: float = _PRESET
+    network_efficiency: float = _PRESET
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "node_size", int_if_whole(self.node_size))
-        if self.node_size is not None and (not is_integer(self.node_size) or self.node_size < 1):
-            raise SpmdError(f"node_size must be a whole number of ranks, not {self.node_size!r}")
-        values = {
-            "name": str(self.name),
-            "flops": _rates("flops", _H100_FLOPS if self.flops is None else self.flops),
-            "memory": int(_number("memory", self.memory)),
-            "latency": _rates("latency", self.latency),
-            "bandwidth": _rates("bandwidth", self.bandwidth),
-            "network_latency": _number("network_latency", self.network_latency),
-            "network_bandwidth": _number("network_bandwidth", self.network_bandwidth),
-        }
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
+    def __post_init__(self, preset: str | None) -> None:
+        given = {key: value for key, value in vars(self).items() if value is not _PRESET}
+        if given.get("flops", 0) is None:
+            del given["flops"]
+        base = _preset_name("h100" if preset is None else preset)
+        name = "custom" if preset is None else f"custom {base}" if given else base
+        for key, value in {"name": name, **PRESETS[base], **given}.items():
+            object.__setattr__(self, key, _READERS.get(key, _number)(key, value))
 
     @classmethod
-    def load(cls, source: "str | os.PathLike[str] | Hardware | None") -> "Hardware":
-        """A preset by name, or a TOML file of the constructor's keywords that may start from a `preset`."""
+    def load(cls, source: "str | os.PathLike[str] | Mapping[str, Any] | Hardware | None") -> "Hardware":
+        """A preset by name, or the constructor's keywords as a TOML file or a dict."""
         if isinstance(source, Hardware):
             return source
+        if isinstance(source, Mapping):
+            table = {str(key).lower(): value for key, value in source.items()}
+            known = ["preset", *(field.name for field in fields(cls))]
+            for key in table.keys() - known:
+                raise SpmdError(f"there is no setting {key!r}. {suggest(key, known)}")
+            return cls(**table)
         if not isinstance(source, str | os.PathLike | None):
-            raise SpmdError(f"hardware is a Hardware, a preset's name or a TOML file, not {source!r:.60}")
+            raise SpmdError(
+                f"hardware is a Hardware, a preset's name, a TOML file or a dict, not {source!r:.60}"
+            )
         path = "h100" if source is None else os.fspath(source)
         if path.lower() in PRESETS or not (os.path.exists(path) or "." in path):
-            return _preset(path)
+            return cls(preset=path)
         import tomllib
 
         text = read_text(path)
         try:
-            table = {key.lower(): value for key, value in tomllib.loads(text).items()}
-            base = _preset(table.pop("preset", "h100"))
-            known = [field.name for field in fields(cls)]
-            for key in table.keys() - known:
-                raise SpmdError(f"there is no setting {key!r}. {suggest(key, known)}")
-            return replace(base, **{"name": os.path.basename(path), **table})
+            return cls.load({"name": os.path.basename(path), **tomllib.loads(text)})
         except (tomllib.TOMLDecodeError, RecursionError, SpmdError) as error:
             raise SpmdError(f"{path}: {error}") from None
 
     def rate(self, dtype: DType) -> float:
-        """FLOPs a second. A dtype that the table lacks runs at its default, or else at its lowest rate.
+        """Peak FLOPs a second. A dtype that the table lacks runs at its default, or else at its lowest rate.
 
         But first a float8 tries the other float8 and the 16-bit floats, and a complex dtype takes a quarter
         of the rate of its parts.
@@ -87,31 +117,50 @@ class Hardware:
             return self.rate(real_dtype(dtype)) / 4
         kin = ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16") if is_float8(dtype) else ()
         found = (table[name] for name in (dtype.name, *kin, "default") if name in table)
-        return next(found, None) or min(table.values())
+        rate = next(found, None) or min(table.values())
+        return max(rate, table.get("bfloat16", 0) / 2) if self.tf32 and dtype.name == "float32" else rate
 
-    def links(self, mesh: ProcessMesh) -> list[tuple[float, float]]:
-        """The latency and the bandwidth of each mesh dim."""
+    def attention_share(self, kernel: AttentionKernel) -> float:
+        return _pick("attention_efficiency", self.attention_efficiency, kernel, None)
+
+    def warning(self, ranks: int) -> str | None:
+        """What is wrong with pricing so many ranks, if these are the chips and links of a one-node preset."""
+        own = {key: getattr(self, key) for key in ("flops", "memory_bandwidth", "bandwidth", "node_size")}
+        for name, keys in PRESETS.items() if self.node_size is None and ranks > NODE_SIZE else ():
+            if all(keys[key] == value for key, value in own.items()):
+                return (
+                    f"the hardware {name} is one node of {NODE_SIZE} GPUs, so these {ranks:,} ranks are "
+                    f"priced as if NVLink joined them all; use {name}-cluster for nodes on a network"
+                )
+        return None
+
+    def links(self, mesh: ProcessMesh) -> list[Link]:
+        """The slowest link of each mesh dim."""
         nodes = mesh.mesh // (self.node_size or 2**62)
         links = []
         for axis, name in enumerate(mesh.dim_names):
             crosses = bool((nodes != nodes.take([0], axis)).any())
             latency = _pick("latency", self.latency, name, self.network_latency if crosses else None)
-            links.append(
-                (
-                    latency,
-                    _pick("bandwidth", self.bandwidth, name, self.network_bandwidth if crosses else None),
-                )
-            )
+            bandwidth = _pick("bandwidth", self.bandwidth, name, self.network_bandwidth if crosses else None)
+            links.append(Link(latency, bandwidth))
         return links
+
+    def link_in_node(self, dim: str, slowest: Link) -> Link:
+        """Between ranks of a mesh dim that share a node. Tables need not cover a dim that crosses nodes."""
+        return Link(_entry(self.latency, dim, slowest.latency), _entry(self.bandwidth, dim, inf))
+
+
+def _entry(rates: Rates, dim: str, otherwise: float) -> float:
+    return rates.get(dim, rates.get("default", otherwise)) if isinstance(rates, Mapping) else rates
 
 
 def _pick(what: str, rates: Rates, dim: str, network: float | None) -> float:
     table = rates if isinstance(rates, Mapping) else {"default": rates}
     found = table.get(dim, table.get("default") if network is None else network)
     if found is None:
+        kind = "kernel" if what.startswith("attention") else "mesh dim"
         raise SpmdError(
-            f"the hardware's {what} lists {', '.join(table)} but not the mesh dim {dim!r}; "
-            "add it, or a default"
+            f"the hardware's {what} lists {', '.join(table)} but not the {kind} {dim!r}; add it, or a default"
         )
     return found
 
@@ -138,24 +187,47 @@ def _number(what: str, value: Any) -> float:
     return float(value)
 
 
-def _preset(name: object) -> Hardware:
+def _efficiency(what: str, value: Any) -> float:
+    if (share := _number(what, value)) > 1:
+        raise SpmdError(f"{what} is a share of the peak, such as 0.8, so it cannot be {value!r}")
+    return share
+
+
+def _by_kernel(what: str, value: Any) -> Rates:
+    if not isinstance(value, Mapping):
+        return _efficiency(what, value)
+    known = (*ATTENTION_KERNELS, "default")
+    for key in value.keys() - known:
+        raise SpmdError(f"{what} has no kernel {key!r}. {suggest(key, known)}")
+    return {key: _efficiency(what, share) for key, share in value.items()}
+
+
+def _switch(what: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise SpmdError(f"{what} is true or false, not {value!r:.60}")
+    return value
+
+
+def _ranks(what: str, value: Any) -> int | None:
+    count: int | None = int_if_whole(value)
+    if count is not None and (not is_integer(count) or count < 1):
+        raise SpmdError(f"{what} must be a whole number of ranks, not {count!r}")
+    return count
+
+
+def _preset_name(name: object) -> str:
     if not isinstance(name, str) or name.lower() not in PRESETS:
         raise SpmdError(f"there is no hardware preset or file {name!r}. {suggest(name, PRESETS)}")
-    return PRESETS[name.lower()]
+    return name.lower()
 
 
-# docs/programs.md gives the sources.
-_H100_FLOPS = {"bfloat16": 989e12, "float16": 989e12, "float32": 67e12, "float64": 67e12}
-_H100_FLOPS |= {"float8_e4m3fn": 1979e12, "float8_e5m2": 1979e12}
-_A100_FLOPS = {"bfloat16": 312e12, "float16": 312e12, "float32": 19.5e12, "float64": 19.5e12}
-PRESETS = {
-    preset.name: preset
-    for preset in (
-        Hardware(name="h100"),
-        Hardware(name="h100-cluster", node_size=8),
-        Hardware(name="a100", flops=_A100_FLOPS, bandwidth=300e9),
-        Hardware(
-            name="a100-cluster", flops=_A100_FLOPS, bandwidth=300e9, node_size=8, network_bandwidth=25e9
-        ),
-    )
+_READERS: Mapping[str, Callable[[str, Any], object]] = {
+    "name": lambda _, name: str(name),
+    "memory": lambda what, size: int(_number(what, size)),
+    "node_size": _ranks,
+    "attention_efficiency": _by_kernel,
+    **dict.fromkeys(["flops", "latency", "bandwidth"], _rates),
+    **dict.fromkeys(["tf32", "switch_reduces"], _switch),
+    **{f"{part}_efficiency": _efficiency for part in ("matmul", "memory", "link", "network")},
 }
+"""How each key is checked, unless it is a plain number."""

@@ -218,4 +218,4 @@ def _unchanged(name: str, linear: bool) -> Op:
     def rule(x: TensorSpec) -> Signature:
         return signature([letters(x.ndim)], [letters(x.ndim)], linear=[[0]] * linear)
 
-    return Op(name, lambda x, /: x, rule, takes_complex=True)
+    return Op(name, lambda x, /: x, rule, takes_complex=True, priced_as="alias")

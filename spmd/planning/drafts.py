@@ -5,7 +5,7 @@ from math import inf
 
 from spmd.cost.memory import Memory
 from spmd.cost.pricing import Prices
-from spmd.cost.timeline import duration, timeline
+from spmd.cost.timeline import Timeline
 from spmd.ir.instructions import Executable
 from spmd.ir.program import Program
 from spmd.mesh.errors import SpmdError
@@ -39,7 +39,7 @@ class Draft:
     def costs(self) -> tuple[float, int] | None:
         """Its seconds and its peak memory, or None if it is refused."""
         try:
-            return duration(timeline(self.executable, self._prices)), Memory(self.executable).peak
+            return Timeline(self.executable, self._prices).duration, Memory(self.executable).peak
         except SpmdError:
             return None
 

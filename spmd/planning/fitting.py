@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from spmd.cost.memory import Memory
 from spmd.cost.pricing import Prices
-from spmd.cost.timeline import duration, timeline
+from spmd.cost.timeline import Timeline
 from spmd.passes.order import to_instructions
 from spmd.sharding.distinct import DistinctGraph
 from spmd.sharding.problem import Decision
@@ -68,5 +68,5 @@ class Fitter:
 
     def _price(self, decision: Decision) -> Priced:
         executable = to_instructions(self._graph, self._prices, decision)
-        seconds, peak = duration(timeline(executable, self._prices)), Memory(executable).peak
+        seconds, peak = Timeline(executable, self._prices).duration, Memory(executable).peak
         return Priced(decision, seconds, peak, max(peak - self._limit, 0))

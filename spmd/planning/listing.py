@@ -6,7 +6,6 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from spmd.cost.memory import Memory
-from spmd.cost.pricing import Prices
 from spmd.ir.graph import Invoke, Occurrence
 from spmd.ir.instructions import Compute, Executable, Fragment, Instruction, Start, released
 from spmd.ir.nodes import Node, Output
@@ -51,9 +50,9 @@ def tensor_json(spec: TensorSpec, node: Node) -> dict[str, object]:
 class Listing:
     """Each fragment stands once, however often it runs."""
 
-    def __init__(self, program: Program, executable: Executable, prices: Prices, memory: Memory) -> None:
+    def __init__(self, program: Program, executable: Executable, works: Works, memory: Memory) -> None:
         self._executable, self._memory = executable, memory
-        self._work = Works(prices).of
+        self._work = works.of
         self.steps: list[PlanStep] = []
         self._held: dict[Arg, Held] = {}
         self._copies = Counter[Arg]()

@@ -12,7 +12,7 @@ from spmd.cost.memory import Memory
 from spmd.cost.peak import memory_by_kind
 from spmd.cost.pricing import Prices
 from spmd.cost.sources import Kind
-from spmd.cost.timeline import Slot, duration, timeline
+from spmd.cost.timeline import Timeline
 from spmd.ir.instructions import Binding, Executable
 from spmd.ir.nodes import Node
 from spmd.ir.program import Program
@@ -118,7 +118,7 @@ class Plan(Drawable):
     @property
     def nominal_time(self) -> float:
         """`time` with unknown dims at their nominal size, as they are in every choice."""
-        return duration(self._timeline)
+        return self._timeline.duration
 
     @cached_property
     def peak_memory(self) -> int | None:
@@ -186,7 +186,7 @@ class Plan(Drawable):
     @cached_property
     def _work(self) -> list[list[tuple[Work, int]]]:
         """For each sub-mesh, what each distinct instruction does, and how often."""
-        executable, priced = self.executable, Works(self._prices).of
+        executable, priced = self.executable, self._works.of
         works: list[list[tuple[Work, int]]] = [[] for _ in executable.settings.submeshes]
         for fragment in executable.fragments:
             runs, counts = executable.runs(fragment), fragment.graph.counts().items()
@@ -194,8 +194,12 @@ class Plan(Drawable):
         return works
 
     @cached_property
-    def _timeline(self) -> list[Slot]:
-        return timeline(self.executable, self._prices)
+    def _timeline(self) -> Timeline:
+        return Timeline(self.executable, self._prices)
+
+    @cached_property
+    def _works(self) -> Works:
+        return Works(self._prices, self._timeline.kernel_seconds)
 
     @cached_property
     def _memory(self) -> Memory:
@@ -207,7 +211,7 @@ class Plan(Drawable):
 
     @cached_property
     def _listing(self) -> Listing:
-        return Listing(self.program, self.executable, self._prices, self._memory)
+        return Listing(self.program, self.executable, self._works, self._memory)
 
     def _collectives(self) -> list[dict[str, object]]:
         groups: dict[tuple[str, tuple[str, ...]], list[tuple[Work, int]]] = defaultdict(list)

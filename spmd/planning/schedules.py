@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from spmd.cost.timeline import Slot, duration
+from spmd.cost.timeline import Slot, Timeline
 from spmd.ir.instructions import Executable
 
 
 def schedule_json(
-    executable: Executable, slots: Sequence[Slot], peaks: Sequence[int]
+    executable: Executable, timeline: Timeline, peaks: Sequence[int]
 ) -> dict[str, object] | None:
     """None for a program that is neither cut into micro-batches nor into stages."""
     settings = executable.settings
     if settings.stages == 1 and settings.microbatches == 1:
         return None
     own: list[list[Slot]] = [[] for _ in settings.submeshes]
-    for slot in slots:
+    for slot in timeline.slots:
         own[executable.submesh(slot.fragment)].append(slot)
     return {
         "name": settings.schedule,
@@ -22,7 +22,7 @@ def schedule_json(
         "stages": settings.stages,
         "microbatches": settings.microbatches,
         "submeshes": [
-            _submesh_json(tasks, duration(slots), peak) for tasks, peak in zip(own, peaks, strict=True)
+            _submesh_json(tasks, timeline.duration, peak) for tasks, peak in zip(own, peaks, strict=True)
         ],
     }
 

@@ -1,6 +1,6 @@
 """A plan's instructions as users read them: priced steps, one after another."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,26 +38,28 @@ class Work(NamedTuple):
 class Works:
     """Instructions that differ only in their buffers are priced once."""
 
-    def __init__(self, prices: Prices) -> None:
-        self._prices = prices
+    def __init__(self, prices: Prices, kernel_seconds: Mapping[Compute, float]) -> None:
+        self._prices, self._kernel_seconds = prices, kernel_seconds
         self._known: dict[Hashable, list[Work]] = {}
 
     def of(self, instruction: Instruction) -> list[Work]:
         """The collectives of a distributed kernel come before their op. Waiting and freeing are no steps."""
         if isinstance(instruction, Compute):
-            key: Hashable = instruction.node.call, id(instruction.strategy)
+            seconds = self._kernel_seconds[instruction]
+            key: Hashable = instruction.node.call, id(instruction.strategy), seconds
         elif isinstance(instruction, Start):
+            seconds = self._prices.network.seconds(instruction.step)
             key = instruction.reshard, id(instruction.step)
         else:
             return []
         if key not in self._known:
-            self._known[key] = _work_of(instruction, self._prices)
+            self._known[key] = _work_of(instruction, seconds, self._prices)
         return self._known[key]
 
 
-def _work_of(instruction: Compute | Start, prices: Prices) -> list[Work]:
+def _work_of(instruction: Compute | Start, seconds: float, prices: Prices) -> list[Work]:
     if isinstance(instruction, Start):
-        reshard, seconds = instruction.reshard, prices.transfer(instruction)
+        reshard = instruction.reshard
         work = _collective(instruction.step, instruction.source.spec, seconds, reshard.reason)
         return [work._replace(outputs=(instruction.target.spec,), implicit=not reshard.asked)]
     call, strategy = instruction.node.call, instruction.strategy
@@ -67,16 +69,14 @@ def _work_of(instruction: Compute | Start, prices: Prices) -> list[Work]:
     ):
         why = f"{call.op.name} keeps its own axis sharded, and exchanges {purpose or 'a summary'}"
         if step.rounds:
-            works.append(_collective(step, step.src, prices.collective(step), why))
+            works.append(_collective(step, step.src, prices.network.seconds(step), why))
     pairs = zip(call.inputs, strategy.inputs, strict=True)
     inputs = tuple([prices.placed(spec, layout) for spec, layout in pairs if spec and layout])
     outputs = tuple([var.spec for var in instruction.results])
-    seconds, count = prices.compute(call, strategy), flops(call, prices.mesh.shape, strategy)
-    unknown = count and any(None in spec.shape for spec in inputs + outputs)
-    return [
-        *works,
-        Work(call.op.name, True, inputs, outputs, *((None, None) if unknown else (seconds, count))),
-    ]
+    count = flops(call, prices.mesh.shape, strategy)
+    known = not any(None in spec.shape for spec in inputs + outputs)
+    time, counted = (seconds if known or not seconds else None), (count if known or not count else None)
+    return [*works, Work(call.op.name, True, inputs, outputs, time, counted)]
 
 
 def _collective(step: Step, src: TensorSpec, seconds: float, why: str) -> Work:

@@ -120,7 +120,10 @@ class Problem:
         rate = COPYING if self._tidy and _only_copies(call) else self._per_byte
         held = rate * sum(map(prices.block, call.outputs, strategy.outputs))
         if isinstance(node, Send):
-            return prices.collective(prices.send(prices.placed(call.outputs[0], strategy.outputs[0]))) + held
+            return (
+                prices.network.seconds(prices.send(prices.placed(call.outputs[0], strategy.outputs[0])))
+                + held
+            )
         return prices.op(call, strategy) + held
 
     def _wire(self, values: ValueClass) -> Wiring:

@@ -5,7 +5,7 @@ from typing import Any
 
 from spmd.mesh.errors import SpmdError
 from spmd.rules.custom import Traits, declare, is_op_name
-from spmd.rules.declaration import Function
+from spmd.rules.declaration import Function, PricedAs
 
 from .dispatch import forget_ops, op_function, users_ops
 
@@ -28,6 +28,7 @@ def register_op(
     true_grad: bool = True,
     takes_complex: bool = False,
     position_free: bool = False,
+    priced_as: PricedAs = "kernel",
     **options: Any,
 ) -> Callable[[Function], Any]:
     """Declare the decorated function as an op. It then takes arrays, DistTensors and traced values.
@@ -55,6 +56,8 @@ def register_op(
     takes_complex: the kernel and `grad` are right for complex values, also where the op is not linear.
     position_free: its values do not depend on where its `BlockContext` says that the elements lie, so
         a plan may call it on reshaped tensors.
+    priced_as: `"alias"` or `"view"` if a GPU would only change its shape or its strides, `"lookup"` if it
+        reads no more than it returns, or `"attention"`.
 
     The options:
     whole: the factors that the kernel must see entire, with spaces between.
@@ -76,7 +79,7 @@ def register_op(
     if not is_op_name(name):
         raise SpmdError(f"register_op: an op's name must be a word such as 'running_max', not {name!r:.60}")
     flags = promotes, random, shaping, listed, true_grad, takes_complex, position_free
-    traits = Traits(grad, valid, samples, distributed, decomposition, framework, aliases, *flags)
+    traits = Traits(grad, valid, samples, distributed, decomposition, framework, aliases, *flags, priced_as)
 
     def decorate(kernel: Function) -> Any:
         try:

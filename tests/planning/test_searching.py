@@ -8,6 +8,7 @@ from support import example, spec
 import spmd
 from spmd.cost.memory import Memory
 from spmd.cost.pricing import Prices
+from spmd.cost.timeline import Timeline
 from spmd.ir.tracing import trace
 from spmd.passes.order import to_instructions
 from spmd.planning import searching
@@ -40,7 +41,7 @@ def every_plan(fn, args, outputs, mesh):
     graph, prices = DistinctGraph(program), Prices(mesh, spmd.Hardware())
     for chosen in product(*options(graph, mesh.shape, searched_roles(graph, mesh.shape), Round([(0,)]))):
         executable = to_instructions(graph, prices, Decision(list(chosen), [None] * len(graph.classes)))
-        yield prices.total(executable.graph), Memory(executable).peak
+        yield Timeline(executable, prices).duration, Memory(executable).peak
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,116 @@
+"""Which ops need no kernel, and which share one, so that what passes between them never goes to memory."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import groupby
+from typing import NamedTuple
+
+from spmd.ir.graph import Graph, Invoke
+from spmd.ir.instructions import Compute, Free, Instruction
+from spmd.ir.nodes import Accumulate
+from spmd.ir.values import Var
+from spmd.mesh.spec import block_bytes
+
+from .kernels import Kernels, loaded
+from .software import Software
+
+
+class Share(NamedTuple):
+    """An op's part of the kernel that it is in."""
+
+    seconds: float
+    launches: bool
+    """Whether the kernel starts with it."""
+
+
+def shares(graph: Graph[Instruction], kernels: Kernels, software: Software) -> dict[Compute, Share]:
+    """Of the graph's own ops, and not those of its bodies."""
+    return _Fusion(graph, kernels, software).shares
+
+
+class _Fusion:
+    def __init__(self, graph: Graph[Instruction], kernels: Kernels, software: Software) -> None:
+        self._kernels, self._software = kernels, software
+        steps = [step for step in graph.steps if not isinstance(step, Free)]
+        self._readers: dict[object, list[object]] = defaultdict(list)
+        for step in steps:
+            for arg in step.args:
+                self._readers[arg].append(step)
+        for var in graph.results:
+            self._readers[var].append(graph)
+        self._stored: dict[Var, Var] = {}
+        """The buffer that each view looks at."""
+        self._views = {step for step in steps if isinstance(step, Compute) and self._look(step)}
+        self.shares = dict.fromkeys(self._views, Share(0.0, False))
+        for key, run in groupby([step for step in steps if step not in self._views], self._kernel_of):
+            ops = [step for step in run if isinstance(step, Compute)]
+            for chain in [ops] if key else [[op] for op in ops]:
+                self._price(chain)
+
+    def _look(self, op: Compute) -> bool:
+        """Note its results if it only looks at its argument. Kernels take strides; nothing else does."""
+        kind = op.node.call.op.priced_as
+        if op.collects or kind not in ("alias", "view"):
+            return False
+        if kind == "view" and not (all(map(self._is_read_by_kernels, op.results)) or self._shrinks(op)):
+            return False
+        if source := next((arg for arg in op.args if isinstance(arg, Var)), None):
+            stored = self._stored.get(source, source)
+            self._stored |= dict.fromkeys(op.results, stored)
+            self._readers[stored] += [reader for var in op.results for reader in self._readers[var]]
+        return True
+
+    def _is_read_by_kernels(self, var: Var) -> bool:
+        readers = self._readers[var]
+        return bool(readers) and all(
+            isinstance(step, Compute) and step.node.call.op.priced_as != "alias" for step in readers
+        )
+
+    def _shrinks(self, op: Compute) -> bool:
+        """Whether it picks pieces to be reshaped, as heads are from a fused product, which keeps strides."""
+        picked, whole = op.results[0], op.args[0]
+        readers = [step for var in op.results for step in self._readers[var]]
+        smaller = isinstance(whole, Var) and block_bytes(picked.spec) < block_bytes(whole.spec)
+        return smaller and bool(readers) and all(isinstance(step, Compute) for step in readers)
+
+    def _kernel_of(self, step: Instruction | Invoke[Instruction]) -> Hashable:
+        """Neighbours with the same key share a kernel, unless it is None."""
+        if not isinstance(step, Compute) or step.node.call.signature.flops or step.strategy.spread:
+            return None
+        scope = step.node.scope
+        if self._software.fuse:
+            return True
+        for name in scope.path.split("/") if self._software.fused else ():
+            if name in self._software.fused:
+                return name, scope.phase
+        # A framework has one kernel for the gradient of an op, however many ops spell it here.
+        return (step.node.origin,) if scope.phase == "backward" and step.node.origin >= 0 else None
+
+    def _price(self, chain: list[Compute]) -> None:
+        """An op pays for what it is the first to read, and for what it writes that other kernels read."""
+        kernels, members = self._kernels, set(chain)
+        made: set[Var] = set()
+        read: set[Var] = set()
+        for op in chain:
+            fresh = {arg for arg in op.args if isinstance(arg, Var)} - read
+            loads = [
+                min(block_bytes(arg.spec), block_bytes(stored.spec))
+                for arg in fresh
+                if (stored := self._stored.get(arg, arg)) not in made
+            ]
+            returned = sum([block_bytes(var.spec) for var in op.results])
+            stores = sum([block_bytes(var.spec) for var in op.results if self._leaves(var, members)])
+            if isinstance(op.node, Accumulate):
+                loads.append(returned)
+            moved = loaded(op.node.call, loads, returned) + stores
+            first = op is chain[0]
+            seconds = (
+                kernels.seconds(op.node.call, op.strategy, moved) if first else moved / kernels.bandwidth
+            )
+            self.shares[op] = Share(seconds, first)
+            made.update(op.results)
+            read |= fresh
+
+    def _leaves(self, var: Var, members: set[Compute]) -> bool:
+        readers = [step for step in self._readers[var] if step not in self._views]
+        return not readers or not members.issuperset(readers)

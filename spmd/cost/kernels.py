@@ -1,0 +1,85 @@
+"""How long a kernel takes: the longer of its arithmetic and its memory traffic, after a floor."""
+
+from collections.abc import Sequence
+from math import prod
+
+from spmd.mesh.blocks import Sizes, largest_block, nominal
+from spmd.mesh.dtypes import DType, is_float8
+from spmd.mesh.layout import Layout
+from spmd.mesh.spec import TensorSpec
+from spmd.rules.calls import Call
+from spmd.rules.strategies import Strategy, flops, work
+
+from .hardware import Hardware
+from .pipes import piped
+from .software import AttentionKernel
+
+FLOAT8 = 0.9
+"""float8 matmuls reach this much of the share of their peak that wider ones do."""
+IDLE_KEYS: dict[AttentionKernel, int] = {"flash2": 250, "cudnn": 250, "flash1": 125}
+"""Loading a tile of queries, masking its edge and writing it back take as long as attending so many keys."""
+
+
+class Kernels:
+    """The kernels of one rank of a mesh."""
+
+    def __init__(self, grid: Sizes, hardware: Hardware, attention: AttentionKernel) -> None:
+        self._grid, self._hardware, self._attention = grid, hardware, attention
+        self.floor = hardware.kernel_latency
+        self.bandwidth = hardware.memory_bandwidth * hardware.memory_efficiency
+        """What a large kernel reads and writes a second."""
+
+    def rate(self, dtype: DType) -> float:
+        """The FLOPs a second of a large matmul."""
+        hardware = self._hardware
+        return hardware.rate(dtype) * hardware.matmul_efficiency * (FLOAT8 if is_float8(dtype) else 1)
+
+    def seconds(self, call: Call, strategy: Strategy, moved: int) -> float:
+        """Of the busiest rank, if the kernel reads and writes so many bytes."""
+        moving = self.floor + moved / self.bandwidth
+        if not call.signature.flops:
+            return moving
+        return max(piped(self.floor, self._arithmetic(call, strategy)), moving)
+
+    def alone(self, call: Call, strategy: Strategy) -> float:
+        """Seconds where the op's neighbours are not known: it fuses with none, and a view stays one."""
+        if call.op.priced_as in ("alias", "view"):
+            return 0.0
+        loads, stores = (
+            self._blocks(call.inputs, strategy.inputs),
+            sum(self._blocks(call.outputs, strategy.outputs)),
+        )
+        for position in call.signature.shape_only:
+            loads[position] = 0
+        return self.seconds(call, strategy, loaded(call, loads, stores) + stores)
+
+    def _blocks(self, specs: Sequence[TensorSpec | None], layouts: Sequence[Layout | None]) -> list[int]:
+        return [
+            prod(largest_block(nominal(spec.shape), layout.axes, self._grid)) * spec.dtype.itemsize
+            if spec and layout
+            else 0
+            for spec, layout in zip(specs, layouts, strict=True)
+        ]
+
+    def _arithmetic(self, call: Call, strategy: Strategy) -> float:
+        rate, done = self.rate(call.flops_dtype), work(call, self._grid, strategy)
+        if call.op.priced_as == "attention":
+            rate *= self._hardware.attention_share(self._attention)
+            done += self._idle_keys(call, strategy)
+        return flops(call, self._grid, strategy) * done / rate
+
+    def _idle_keys(self, call: Call, strategy: Strategy) -> float:
+        """As a share of the keys, which are dim 1 of input 1, that a rank has at a time."""
+        if len(call.inputs) < 2 or not (keys := call.inputs[1]) or keys.ndim < 2:
+            return 0.0
+        layout = strategy.inputs[1]
+        assert layout
+        held = largest_block(nominal(keys.shape), layout.axes, self._grid)[1]
+        return IDLE_KEYS[self._attention] / max(held, 1)
+
+
+def loaded(call: Call, inputs: Sequence[int], returned: int) -> int:
+    """How many bytes it reads of inputs of these sizes."""
+    return sum(
+        [min(size, returned) for size in inputs] if call.op.priced_as in ("view", "lookup") else inputs
+    )

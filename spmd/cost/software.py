@@ -1,0 +1,22 @@
+"""How a framework runs a plan, as far as that changes its time."""
+
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+AttentionKernel: TypeAlias = Literal["flash2", "cudnn", "flash1"]
+Overlap: TypeAlias = Literal["gathers", "reductions", "sends", "matmuls"]
+"""What runs beside compute: gathers of weights, reductions of gradients, a pipeline's sends, and the
+collectives around a matmul that is cut into pieces for it. Ring attention always does."""
+
+ATTENTION_KERNELS: tuple[AttentionKernel, ...] = get_args(AttentionKernel)
+USUAL_OVERLAP: frozenset[Overlap] = frozenset(["gathers", "reductions", "sends"])
+
+
+class Software(NamedTuple):
+    fuse: bool = False
+    """Whether a compiler makes one kernel of each chain of elementwise ops and reductions."""
+    fused: frozenset[str] = frozenset()
+    """The names of functions that are one kernel in any case, and whose gradient is another."""
+    attention: AttentionKernel = "flash2"
+    overlap: frozenset[Overlap] = USUAL_OVERLAP
+    eager: bool = False
+    """Whether Python launches each kernel, so that the device may have to wait for the host."""
