@@ -49,11 +49,12 @@ _SELECTING: OpFields = {
     ],
     "valid": along_axis,
     "position_free": True,
+    "priced_as": "lookup",
     "grad": lambda ops, g, out, x, index, *, axis: [ops.index_select_grad(x, index, g, axis=axis)],
 }
 
 
-@op(index_select_rule, **_SELECTING, priced_as="lookup")
+@op(index_select_rule, **_SELECTING)
 def index_select(x: Array, index: Array, /, *, axis: int = 0, context: BlockContext) -> Array:
     """The slices of x that index names along an axis; the dims of index take that axis's place."""
     dim = axis % x.ndim
@@ -61,7 +62,7 @@ def index_select(x: Array, index: Array, /, *, axis: int = 0, context: BlockCont
     return read(x, (*[slice(None)] * dim, positions), held, x.ndim - dim - 1)
 
 
-@op(index_select_rule, **_SELECTING, priced_as="lookup")
+@op(index_select_rule, **_SELECTING)
 def gather(x: Array, index: Array, /, *, axis: int = 0, context: BlockContext) -> Array:
     """The slices of x that index names along an axis, as index_select gives them."""
     return index_select(x, index, axis=axis, context=context)

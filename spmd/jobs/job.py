@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from spmd.cost.hardware import PRESETS, Hardware
+from spmd.cost.hardware import Hardware
+from spmd.cost.presets import PRESETS
 from spmd.ir.settings import SCHEDULES
 from spmd.mesh.errors import SpmdError, suggest
 from spmd.mesh.process_mesh import is_integer
@@ -96,7 +97,9 @@ class Job:
     def to_keys(self) -> dict[str, Any]:
         """Every key, as plain data from which `read_job` makes the same job."""
         name = self.hardware.name
-        hardware = name if PRESETS.get(name) == self.hardware else asdict(self.hardware)
+        hardware = (
+            name if name in PRESETS and Hardware(preset=name) == self.hardware else asdict(self.hardware)
+        )
         filled = {"model": dict(self.model), "hardware": hardware, "shard_group": self.shards}
         return {key: getattr(self, key) for key in KEYS} | filled
 
