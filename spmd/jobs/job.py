@@ -117,8 +117,8 @@ def read_job(keys: Mapping[str, Any]) -> Job:
         raise SpmdError(f"a job needs {' and '.join(missing)}")
     config, hardware = read_config(given.pop("model")), Hardware.load(given.pop("hardware", "h100-cluster"))
     values: dict[str, Any] = {key: _checked(key, value) for key, value in given.items()}
-    switches = {key: key in _ON_BY_DEFAULT[values.get("framework")] for key in SWITCHES}
-    return Job(model=config, architecture=read_architecture(config), hardware=hardware, **switches | values)
+    values = {key: key in _ON_BY_DEFAULT[values.get("framework")] for key in SWITCHES} | values
+    return Job(model=config, architecture=read_architecture(config), hardware=hardware, **values)
 
 
 def _checked(key: str, value: object) -> object:
