@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from spmd.mesh.dtypes import NARROW_NAMES, as_dtype, is_narrow
+from spmd.mesh.dtypes import NARROW_NAMES, Array, as_array, as_dtype, is_narrow
 from spmd.mesh.errors import SpmdError
 
 from .block_context import Request
@@ -20,6 +20,21 @@ def is_from_torch(thing: object) -> bool:
     """Whether it is one of torch's own functions or classes, or an instance of one, such as a layer."""
     owners = [thing, getattr(thing, "__objclass__", None), *type(thing).__mro__]
     return any(str(getattr(owner, "__module__", "")).partition(".")[0] == "torch" for owner in owners)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def host_array(value: object) -> Array:
+    """`as_array`, which also reads a torch tensor of any dtype from any device."""
+    if not is_tensor(value):
+        return as_array(value)
+    try:
+        return as_array(to_numpy(value))
+    except (TypeError, RuntimeError) as error:
+        raise SpmdError(f"a {type(value).__name__} cannot be read as an array: {error}") from None
 
 
 def load_torch() -> ModuleType:
@@ -47,21 +62,21 @@ def call_with_arrays(function: Function, /, *arrays: object, **keywords: object)
 
 def call_with_tensors(function: Function, /, *arrays: object, **keywords: object) -> Any:
     """Call a kernel with tensors for arrays. What it returns or yields has arrays again."""
-    result = function(*map(_to_torch, arrays), **keywords)
-    return _stages(result) if isinstance(result, Generator) else _to_numpy(result)
+    result = function(*map(to_torch, arrays), **keywords)
+    return _stages(result) if isinstance(result, Generator) else to_numpy(result)
 
 
 def _stages(stages: Generator[Request, Any, object]) -> Generator[Request, Any, object]:
     def outward(request: Request) -> Request:
-        return type(request)(*map(_to_numpy, request)) if isinstance(request, Request) else request
+        return type(request)(*map(to_numpy, request)) if isinstance(request, Request) else request
 
-    return _to_numpy((yield from relayed(stages, outward, _to_torch)))
+    return to_numpy((yield from relayed(stages, outward, to_torch)))
 
 
-def _to_torch(value: object) -> object:
+def to_torch(value: object) -> Any:
     """A tensor shares the array's memory if torch can."""
     if isinstance(value, list):
-        return list(map(_to_torch, value))
+        return list(map(to_torch, value))
     if not isinstance(value, np.ndarray):
         return value
     torch = load_torch()
@@ -73,10 +88,10 @@ def _to_torch(value: object) -> object:
     return torch.from_numpy(array)
 
 
-def _to_numpy(value: Any) -> Any:
+def to_numpy(value: Any) -> Any:
     torch = load_torch()
     if isinstance(value, list | tuple):
-        return list(map(_to_numpy, value))
+        return list(map(to_numpy, value))
     if not isinstance(value, torch.Tensor):
         return value
     if (name := str(value.dtype).removeprefix("torch.")) in NARROW_NAMES:

@@ -26,6 +26,7 @@ if _TYPE_CHECKING:
     from spmd.cost.hardware import Hardware
     from spmd.interop.layouts import export_layouts
     from spmd.interop.onnx.importing import from_onnx
+    from spmd.interop.torch.importing import from_torch
     from spmd.ir.annotations import checkpoint, next_stage
     from spmd.ir.gradients import grad, value_and_grad, vjp
     from spmd.ir.settings import Pipeline
@@ -40,6 +41,7 @@ _LAZY = {
     "checkpoint": "ir.annotations",
     "export_layouts": "interop.layouts",
     "from_onnx": "interop.onnx.importing",
+    "from_torch": "interop.torch.importing",
     "grad": "ir.gradients",
     "judge": "checking.judging",
     "next_stage": "ir.annotations",
@@ -72,6 +74,7 @@ __all__ = [
     "checkpoint",
     "export_layouts",
     "from_onnx",
+    "from_torch",
     "grad",
     "infer_spmd",
     "infer_spmd_reverse",

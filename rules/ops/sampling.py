@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from spmd.mesh.dtypes import Array
+from spmd.mesh.dtypes import Array, as_dtype, epsilon, is_float
 from spmd.mesh.spec import TensorSpec
 
+from ..attributes import DTypeName
 from ..block_context import BlockContext
 from ..declaration import sample
 from ..patterns import letters, require, require_kind
@@ -32,6 +33,30 @@ def bernoulli(
         np.all((chances >= 0) & (chances <= 1)), "bernoulli: x must hold probabilities; clip it to 0 and 1"
     )
     return (uniform(seed, context.inputs[0]) < chances).astype(x.dtype)
+
+
+def _rand_like_rule(x: TensorSpec, *, dtype: DTypeName) -> Signature:
+    require(is_float(as_dtype(dtype)), f"dtype must be a float, not {dtype}")
+    return signature([letters(x.ndim)], [letters(x.ndim)], shape_only=[0], dtypes=[as_dtype(dtype)])
+
+
+@op(
+    _rand_like_rule,
+    samples=[sample("f32[4,6]", dtype="float32"), sample("i32[3,5,2]", dtype="bfloat16")],
+    random=True,
+)
+def rand_like(
+    x: Array,
+    /,
+    *,
+    dtype: DTypeName,
+    seed: int | None = None,
+    fix_seed: bool | None = None,
+    context: BlockContext,
+) -> Array:
+    """A tensor of x's shape, drawn uniformly from strictly between 0 and 1."""
+    margin = epsilon(as_dtype(dtype)) / 2
+    return np.asarray(np.clip(uniform(seed, context.outputs[0]), margin, 1 - margin), as_dtype(dtype))
 
 
 def _quantiles(rates: Array, levels: Array) -> Array:

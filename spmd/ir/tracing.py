@@ -178,6 +178,14 @@ active_tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 """That of the function which is being traced."""
 
 
+def traced_constant(value: Any) -> Any:
+    """While a function is traced, an array as a traced value, so that ops on it become steps of the plan."""
+    tracer = active_tracer.get()
+    if tracer is None or not isinstance(value, np.ndarray):
+        return value
+    return Traced(tracer, tracer.var(value, current_scope()))
+
+
 def trace(fn: Callable[..., object], args: Sequence[object], outputs: object = None) -> Program:
     """All that `fn` does to arguments like `args`, with the results' layouts pinned as in `outputs`."""
     if not callable(fn):

@@ -15,7 +15,11 @@ from .contents import TENSORS, branches, loose_parts, reachable
 from .dispatch import Operand
 
 _FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "jaxlib": "JAX", "flax": "JAX"}
-_WAY_OUT = "export the model to ONNX and read it with spmd.from_onnx, or write it with numpy and spmd.ops"
+_WAY_OUT = {
+    "PyTorch": "import the module with `fn, weights = spmd.from_torch(module, example_args)`, "
+    "or its ONNX file with spmd.from_onnx",
+    "JAX": "export the model to ONNX and read it with spmd.from_onnx, or write it with numpy and spmd.ops",
+}
 
 
 def require_visible(tree: object, path: str) -> None:
@@ -42,7 +46,7 @@ def _require_not_foreign(value: object, place: str) -> None:
         way = ".detach().numpy()" if framework == "PyTorch" else "np.asarray"
         raise SpmdError(f"{place} is a {kind}; convert it with {way}")
     if framework and callable(value):
-        raise SpmdError(f"{place} is a model or a function of {framework}; {_WAY_OUT}")
+        raise SpmdError(f"{place} is a model or a function of {framework}; {_WAY_OUT[framework]}")
 
 
 def _is_foreign_tensor(value: object) -> bool:
@@ -70,7 +74,7 @@ def numpy_only(fn: Callable[..., object]) -> Iterator[None]:
         if framework := _framework_of(owner) or _framework_behind(error):
             name = getattr(fn, "__name__", type(fn).__name__)
             raise SpmdError(
-                f"{name} computes with {framework}, which cannot take spmd's tensors; {_WAY_OUT}"
+                f"{name} computes with {framework}, which cannot take spmd's tensors; {_WAY_OUT[framework]}"
             ) from error
         raise
 

@@ -212,12 +212,14 @@ def library(name):
     return module
 
 
-@pytest.mark.parametrize(("name", "title"), [("torch.nn", "PyTorch"), ("jax.numpy", "JAX")])
-def test_a_frameworks_code_gets_a_way_out(name, title):
+@pytest.mark.parametrize(
+    ("name", "title", "way"), [("torch.nn", "PyTorch", "from_torch"), ("jax.numpy", "JAX", "from_onnx")]
+)
+def test_a_frameworks_code_gets_a_way_out(name, title, way):
     module = library(name)
     for function in (module.Module(), lambda x: module.relu(x)):
         for attempt in (functools.partial(spmd.plan, mesh=MESH), spmd.check, lambda f, x: spmd.grad(f)(x)):
-            with pytest.raises(spmd.SpmdError, match=f"{title}.*spmd.from_onnx"):
+            with pytest.raises(spmd.SpmdError, match=f"{title}.*spmd.{way}"):
                 attempt(function, X)
     with pytest.raises(spmd.SpmdError, match=f"model is a model or a function of {title}"):
         spmd.plan(lambda model, x: model(x), module.Module(), X, mesh=MESH)

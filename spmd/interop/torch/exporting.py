@@ -1,0 +1,99 @@
+"""Exports a module with `torch.export`, and reads the result as a graph."""
+
+from collections.abc import Mapping, Sequence
+from traceback import extract_tb
+from typing import Any, NamedTuple
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_leaves, tree_unflatten
+
+from spmd.mesh.errors import SpmdError
+from spmd.tensor import trees
+from spmd.tensor.scopes import Scope
+
+from .aliases import Variable
+from .arguments import Arguments
+from .graph import Graph, Node, Slot, leading_to, slots_in
+from .huggingface import rebuilt_buffers, without_caches
+from .places import is_torchs
+from .reading import Reader
+from .tensors import slot_of
+
+
+class Exported(NamedTuple):
+    graph: Graph
+    result: Any
+    """Nested as the module's result, with a slot for each tensor."""
+
+
+def export(
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    arguments: Arguments,
+    caller: Scope,
+) -> Exported:
+    program, reader = _exported(module, args, kwargs), Reader(caller)
+    weights = {name: slot_of(x) for name, x in module.named_parameters()}
+    by_id = {id(x): Variable(weights[name]) for name, x in module.named_parameters()}
+    buffers = {**program.constants, **dict(module.named_buffers(remove_duplicate=False))}
+    buffers |= rebuilt_buffers(module)
+    examples, inputs, sources = iter(tree_leaves((tuple(args), dict(kwargs)))), dict[str, Slot](), []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is InputKind.PARAMETER:
+            source = by_id[id(program.state_dict[spec.target])]
+        elif spec.kind is InputKind.USER_INPUT:
+            source = next(examples)
+            if isinstance(source, torch.Tensor):
+                source = Variable(inputs.setdefault(arguments.names[id(source)], slot_of(source)))
+        elif isinstance(buffer := buffers.get(spec.target), torch.Tensor):
+            source = by_id[id(buffer)] = by_id.get(id(buffer)) or reader.constant(spec.target, buffer)
+        else:
+            source = None
+        sources.append(source)
+    returned = reader.read(program.graph_module, sources, reader.top)
+    leaves = [x.read(reader.nodes, reader.top) if isinstance(x, Variable) else x for x in returned]
+    outputs = list(slots_in(leaves))
+    nodes = leading_to(reader.nodes, outputs)
+    _require_supported(type(module).__name__, nodes)
+    read = {*outputs, *(slot for node in nodes for slot in node.reads)}
+    constants = {slot: array for slot, array in reader.constants.items() if slot in read}
+    graph = Graph(nodes, weights, inputs, constants, reader.absent, outputs)
+    return Exported(graph, _nested(leaves, program.call_spec.out_spec))
+
+
+def _exported(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        with without_caches(module), torch.enable_grad():
+            return torch.export.export(module, tuple(args), dict(kwargs), strict=False)
+    except Exception as error:  # the user's code may raise anything
+        frames = [frame for frame in extract_tb(error.__traceback__)[1:] if not is_torchs(frame.filename)]
+        frames = [frame for frame in frames if not frame.filename.endswith("contextlib.py")]
+        place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())
+        if "DataDependent" in type(error).__name__:
+            cause = "its code branches on the values of a tensor; choose with torch.where or torch.cond"
+        raise SpmdError(f"{place}torch.export cannot export {type(module).__name__}: {cause:.600}") from error
+
+
+def _require_supported(name: str, nodes: Sequence[Node]) -> None:
+    places: dict[str, dict[str, str]] = {}
+    for node in nodes:
+        if node.refusal:
+            line, path = str(node.scope), node.scope.path
+            places.setdefault(node.refusal, {}).setdefault(line, f"{line} ({path})" if path else line)
+    if places:
+        lines = [f"  {refusal} at {', '.join(found.values())}" for refusal, found in places.items()]
+        advice = "Write these with other PyTorch ops."
+        raise SpmdError("\n".join([f"{name} uses ops that are not supported:", *lines, advice]))
+
+
+def _nested(leaves: Sequence[Any], structure: Any) -> Any:
+    """The result's class may look at its fields, so it is built around tensors, which are then replaced."""
+    stand_ins = [torch.empty(0) if isinstance(leaf, Slot) else leaf for leaf in leaves]
+    slots = {id(x): leaf for x, leaf in zip(stand_ins, leaves, strict=True)}
+    result = trees.map_leaves(lambda x: slots.get(id(x), x), tree_unflatten(stand_ins, structure))
+    if set(slots_in(trees.leaves(result))) != set(slots_in(leaves)):
+        raise SpmdError("the module must return its tensors in tuples, lists, dicts or dataclasses")
+    return result

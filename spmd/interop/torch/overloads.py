@@ -1,0 +1,91 @@
+"""What PyTorch knows of an op: its arguments, its form that writes nothing, and its decompositions."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch._decomp import decomposition_table
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+Overload: TypeAlias = torch._ops.OpOverload
+Fx: TypeAlias = torch.fx.GraphModule
+
+
+class Schema(NamedTuple):
+    name: str
+    """That of its converter."""
+    defaults: Mapping[str, Any]
+    """Every argument in order, with None if it has no default."""
+    written: tuple[str, ...]
+    """The arguments that it overwrites."""
+
+
+def is_overload(op: object) -> bool:
+    return isinstance(op, torch._ops.OpOverload)
+
+
+@cache
+def schema(op: Overload) -> Schema:
+    arguments = op._schema.arguments
+    namespace, _, name = op._schema.name.partition("::")
+    written = tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+    defaults = {each.name: each.default_value for each in arguments}
+    return Schema(name if namespace == "aten" else f"{namespace}.{name}", defaults, written)
+
+
+def bound(op: Overload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = schema(op).defaults
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+@cache
+def functional(op: Overload) -> Overload | None:
+    """The overload that returns what this one writes, in place or to `out`."""
+    namespace, _, name = op._schema.name.partition("::")
+    plain = (
+        f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
+    )
+    wanted = [(each.name, str(each.type)) for each in op._schema.arguments if not each.is_out]
+    for each in (plain, f"{plain}_functional"):
+        packet = getattr(getattr(torch.ops, namespace), each, None)
+        for overload in [getattr(packet, own) for own in packet.overloads()] if packet else []:
+            if [(a.name, str(a.type)) for a in overload._schema.arguments] == wanted and not schema(
+                overload
+            ).written:
+                return overload
+    return None
+
+
+def changes_shape_only(op: Overload) -> bool:
+    """Whether it is one such as `unsqueeze_`, which leaves the elements as they are."""
+    return torch.Tag.inplace_view in op.tags or schema(op).name == "requires_grad_"
+
+
+def decompositions(op: Overload, examples: Mapping[str, Any]) -> Iterator[Fx]:
+    """The call in simpler ops: as PyTorch runs it, and as its compiler does. The graphs take its tensors."""
+    for decompose in (op.decompose, decomposition_table.get(op)):
+        if decompose and (graph := _traced(op, decompose, examples)):
+            yield graph
+
+
+def _traced(op: Overload, decompose: Callable[..., Any], examples: Mapping[str, Any]) -> Fx | None:
+    leaves, structure = tree_flatten(dict(examples))
+    keywords = {each.name for each in op._schema.arguments if each.kwarg_only}
+
+    def call(*tensors: torch.Tensor) -> Any:
+        given = iter(tensors)
+        named = tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
+        args = [value for name, value in named.items() if name not in keywords]
+        kwargs = {name: named[name] for name in keywords if named[name] != schema(op).defaults[name]}
+        result = decompose(*args, **kwargs)
+        if result is NotImplemented:
+            raise NotImplementedError
+        return result
+
+    try:
+        with torch.enable_grad():
+            return make_fx(call, tracing_mode="fake")(*(x.detach() for x in leaves if torch.is_tensor(x)))
+    except Exception:  # PyTorch raises many kinds, and the op is then reported as unsupported
+        return None

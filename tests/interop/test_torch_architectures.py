@@ -1,0 +1,19 @@
+"""Tiny models of transformers, planned on a 2x2 mesh, give PyTorch's loss and gradients."""
+
+import pytest
+from tiny_transformers import NAMES, assert_same_step, expected, imported_step, tiny
+
+import spmd
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_sharded_step_gives_pytorchs_loss_and_gradients(name):
+    module, batch = tiny(name)
+    wanted, step = expected(module, batch), imported_step(module, batch)
+    assert list(step.weights) == [name for name, _ in module.named_parameters()]
+    plan = step.plan()
+    with spmd.record_traffic() as traffic:
+        assert_same_step(plan.run(step.weights, step.batch), wanted)
+    assert traffic.bytes >= plan.bytes > 0
