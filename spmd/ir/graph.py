@@ -76,7 +76,8 @@ class Graph(Generic[T]):
             if not isinstance(step, Invoke):
                 counts[step] = 1
             elif times := uses.pop(step.body, 0):
-                counts |= dict.fromkeys(cast(Sequence[T], step.body.steps), times)
+                for inner in cast(Sequence[T], step.body.steps):  # versions of a body share steps
+                    counts[inner] = counts.get(inner, 0) + times
         return counts
 
     def unrolled(self) -> Iterator[Occurrence[T]]:

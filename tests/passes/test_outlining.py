@@ -109,3 +109,14 @@ def test_a_tight_search_regathers_inside_bodies(monkeypatch):
     tight = spmd.search(spmd.grad(loss), weights, x, memory_limit=0.8 * roomy.peak_memory, **options)
     assert is_outlined(tight) and tight.bytes > roomy.bytes
     assert spmd.check(tight)
+
+
+def test_flops_count_every_use_of_a_body_of_which_some_free_more():
+    def fn(x, w):
+        for shared in (np.exp(w), np.exp(w + 1), np.exp(w + 2)):
+            for _ in range(96):
+                x = np.tanh(x @ shared)
+        return x
+
+    plan = spmd.plan(fn, X, spec("f64[6,6]", a=2))
+    assert is_outlined(plan) and plan.flops == 3 * 96 * (2 * 3 * 6 * 6)
