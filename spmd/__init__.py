@@ -33,6 +33,7 @@ if _TYPE_CHECKING:
     from spmd.planning.planners import plan, search
     from spmd.rules.ops.draws import uniform
     from spmd.tensor.registration import register_op
+    from spmd.view import show
 
 _LAZY = {
     "Hardware": "cost.hardware",
@@ -48,6 +49,7 @@ _LAZY = {
     "plan": "planning.planners",
     "register_op": "tensor.registration",
     "search": "planning.planners",
+    "show": "view",
     "uniform": "rules.ops.draws",
     "value_and_grad": "ir.gradients",
     "verify": "checking.verification",
@@ -89,6 +91,7 @@ __all__ = [
     "reshard",
     "search",
     "shard_tensor",
+    "show",
     "uniform",
     "value_and_grad",
     "verify",

@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 
 MAX_COMPLAINTS = 20
 
-_PLAIN = dict(zip("↓→←×·…✓✗─━│▶▸└├●■≥≤µ–—−", "v><x..+x--|>>`|*#><u---", strict=True))
+_PLAIN = dict(zip("↓→←×·…✓✗─━│▶▸└├●■≥≤µ–—−▇▏╳", "v><x..+x--|>>`|*#><u---#|x", strict=True))
 """Stand-ins of the same width, for a terminal that lacks these characters."""
 
 

@@ -21,6 +21,7 @@ from .planner import Request, draw, present, program_options, run_planner
         spmd plan model.py:step 'bf16[64@dp,512]' 'bf16[512,512]' --mesh dp=8,tp=1 --mesh dp=2,tp=4
         spmd plan model.onnx --dim batch_size=8 --shard 'input_ids=dp,_' --mesh dp=4 --check -n 4
         spmd plan model.py:step 'f32[8,8]' 'f32[64,8]' --mesh pp=4 --pipeline pp --microbatches 8
+        spmd plan model.py:step 'f32[8,8]' 'f32[64@dp,8]' --mesh dp=4 --steps --trace timeline.json
         spmd plan saved.json
     """,
 )
@@ -46,6 +47,8 @@ def command(strict: bool, regather: bool, **options: Any) -> int:
     ]
     if any([*planning, request.checked, request.layouts, strict, regather, request.step_keywords()]):
         raise SpmdError("a saved plan can only be shown or exported; to plan or to check, give the program")
+    if request.trace is not None:
+        raise SpmdError("a saved plan does not hold its timeline; for --trace, give the program")
     present(request, on_first(lambda: _read_saved(request.target)))
     return 0
 
@@ -53,5 +56,5 @@ def command(strict: bool, regather: bool, **options: Any) -> int:
 def _read_saved(path: str) -> dict[str, Any]:
     data = read_saved(path)
     with refusing_damage(path):
-        draw(data, everything=True)
+        draw(data, "all")
     return data

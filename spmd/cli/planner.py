@@ -26,7 +26,8 @@ from spmd.planning.plans import Plan
 from spmd.view.checks import draw_report
 from spmd.view.escaping import printable
 from spmd.view.export import to_html, to_svg
-from spmd.view.plans import draw_comparison, draw_plan_data
+from spmd.view.plan_listing import Data
+from spmd.view.plans import Detail, draw_comparison, draw_details, draw_plan_data
 
 from .documents import check_json
 from .options import Callback, json_option, processes_option, required_mesh
@@ -64,7 +65,9 @@ _OPTIONS: list[Callable[[Callback], Callback]] = [
         "--check", "checked", is_flag=True, help="Run the plan, and compare it with a single process."
     ),
     processes_option,
-    click.option("--all", "everything", is_flag=True, help="List every op and every tensor."),
+    click.option("--steps", is_flag=True, help="Below the summary, list layouts, collectives and steps."),
+    click.option("--all", "everything", is_flag=True, help="The same, with every op and every tensor."),
+    click.option("--trace", metavar="FILE", help="Write the timeline as JSON, for ui.perfetto.dev."),
     click.option(
         "--export", "exports", metavar="FILE", multiple=True, help="Write a .json, .svg or .html file."
     ),
@@ -93,7 +96,9 @@ class Request(StepRequest):
     outputs: Sequence[str]
     hardware: str | None
     checked: bool
+    steps: bool
     everything: bool
+    trace: str | None
     exports: Sequence[str]
     layouts: str | None
     as_json: bool
@@ -104,6 +109,12 @@ class Request(StepRequest):
                 raise SpmdError(f"cannot export to {path}; its name must end in .json, .svg or .html")
         if self.layouts and self.as_json:
             raise SpmdError("--layouts prints Python and --json prints JSON; give one, and --export the JSON")
+        if self.trace is not None and any(Path(self.trace) == Path(path) for path in self.exports):
+            raise SpmdError(f"--trace and --export would both write {self.trace}; give each its own file")
+
+    @property
+    def detail(self) -> Detail:
+        return "all" if self.everything else "steps" if self.steps else "summary"
 
 
 def run_planner(request: Request, planner: Callable[..., Plan]) -> int:
@@ -122,9 +133,11 @@ def run_planner(request: Request, planner: Callable[..., Plan]) -> int:
     fastest = comparison.fastest
     report = _check(program, request, fastest) if request.checked else None
     data = (comparison if len(request.meshes) > 1 else fastest).to_json()
+    if (path := request.trace) is not None:
+        on_first(lambda: write_atomically(path, json.dumps(fastest.to_trace(), separators=(",", ":")) + "\n"))
     if request.layouts:
         code = layouts_as_code(fastest, request.layouts)
-        _export(request, data, draw(data, request.everything))
+        _export(request, data, None)
         print(code)
         for fault in report.faults if report else ():
             print(f"# The check failed: {printable(' '.join(fault.split()))}")
@@ -133,31 +146,37 @@ def run_planner(request: Request, planner: Callable[..., Plan]) -> int:
     return 0 if report is None or report.ok else 1
 
 
-def draw(data: dict[str, Any], everything: bool) -> RenderableType:
-    if "plans" not in data:
-        return draw_plan_data(data, everything)
-    fastest = draw_plan_data(data["plans"][data["best"]], everything)
-    return Group(draw_comparison(data["plans"], data["best"]), Text(), fastest)
+def draw(data: dict[str, Any], detail: Detail, report: CheckReport | None = None) -> RenderableType:
+    parts = [draw_comparison(data["plans"], data["best"]), Text()] if "plans" in data else []
+    parts.append(draw_plan_data(_fastest(data), detail))
+    return Group(*parts) if report is None else Group(*parts, Text(), draw_report(report))
 
 
 def present(request: Request, data: dict[str, Any], report: CheckReport | None = None) -> None:
     if report is not None:
         data = data | {"check": check_json(report)}
-    if request.exports or not request.as_json:
-        view = draw(data, request.everything)
-        view = view if report is None else Group(view, Text(), draw_report(report))
-        _export(request, data, view)
+    _export(request, data, report)
     if request.as_json:
         show_json(data)
     else:
-        show(view)
+        show(draw(data, request.detail, report))
 
 
-def _export(request: Request, data: dict[str, Any], view: RenderableType) -> None:
+def _fastest(data: dict[str, Any]) -> Data:
+    plan: Data = data["plans"][data["best"]] if "plans" in data else data
+    return plan
+
+
+def _export(request: Request, data: dict[str, Any], report: CheckReport | None) -> None:
+    def page() -> str:
+        """The details that the view leaves out are on it too, folded."""
+        folds = {"Layouts, collectives and steps": draw_details(_fastest(data), everything=False)}
+        return to_html(draw(data, request.detail, report), folds if request.detail == "summary" else {})
+
     writers: dict[str, Callable[[], str]] = {
         ".json": lambda: json.dumps(strict_json(data), indent=1) + "\n",
-        ".svg": lambda: to_svg(view, Path(request.target).name),
-        ".html": lambda: to_html(view),
+        ".svg": lambda: to_svg(draw(data, request.detail, report), Path(request.target).name),
+        ".html": page,
     }
 
     def write() -> None:

@@ -12,13 +12,14 @@ from spmd.cost.memory import Memory
 from spmd.cost.peak import memory_by_kind
 from spmd.cost.pricing import Prices
 from spmd.cost.sources import Kind
-from spmd.cost.timeline import Timeline
+from spmd.cost.timeline import Breakdown, Timeline
 from spmd.ir.instructions import Binding, Executable
 from spmd.ir.nodes import Node
 from spmd.ir.program import Program
 from spmd.ir.tasks import Task
 from spmd.ir.values import Var
 from spmd.mesh.drawable import Drawable
+from spmd.mesh.errors import SpmdError
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.spec import TensorSpec
 from spmd.mesh.steps import describe_bytes, total
@@ -27,10 +28,13 @@ from spmd.tensor.memory import require_bytes
 from spmd.transport.transport import current
 
 from .arguments import read_arguments
+from .bottlenecks import Bottleneck, memory_bottleneck, time_bottleneck
 from .listing import Listing, repeats_json, tensor_json
+from .roles import Role, mesh_roles
 from .running import place_sources, run_executable
 from .schedules import schedule_json
 from .steps import PlanStep, Work, Works
+from .traces import chrome_trace
 
 FORMAT = 1
 """Of `to_json`."""
@@ -134,6 +138,30 @@ class Plan(Drawable):
             return None
         return memory_by_kind(self.executable, self._memory, self._kinds)
 
+    @property
+    def fits(self) -> bool | None:
+        """Whether `peak_memory` is within the hardware's."""
+        return None if self.peak_memory is None else self.peak_memory <= self.hardware.memory
+
+    @property
+    def breakdown(self) -> Breakdown | None:
+        """Where the time of the busiest stage goes."""
+        return None if self.time is None else self._timeline.breakdown
+
+    @cached_property
+    def roles(self) -> dict[str, list[Role]]:
+        """What each mesh dim does, such as `{"dp": ["data", "fully sharded"], "tp": ["tensor"]}`."""
+        return mesh_roles(self.executable, self._kinds)
+
+    @property
+    def bottleneck(self) -> Bottleneck | None:
+        """Memory if the plan does not fit, and otherwise what costs the most time."""
+        if self.memory and not self.fits:
+            return memory_bottleneck(self.memory)
+        if not (self.time and self.breakdown):
+            return None
+        return time_bottleneck(self.breakdown, self.time, chain(*self._work))
+
     def run(self, *args: Any) -> Any:
         """Run on arrays or DistTensors nested like the planned arguments. The results are DistTensors."""
         given = read_arguments(*self.reference, args)
@@ -155,6 +183,18 @@ class Plan(Drawable):
         listing, known = self._listing, self.peak_memory is not None
         steps = [step.to_json() | {"memory": step.memory if known else None} for step in listing.steps]
         return {
+            **self.summary_json(),
+            "inputs": self._ends_json(self.input_specs, written.inputs, executable.params),
+            "outputs": self._ends_json(self.output_specs, written.outputs, executable.results),
+            "live_at_peak": [held.to_json() for held in listing.live_at_peak] if known else [],
+            "steps": steps,
+            "repeats": repeats_json(steps, listing.lengths()),
+            "schedule": self.schedule_json(),
+        }
+
+    def summary_json(self) -> dict[str, Any]:
+        """The part of `to_json` whose size depends neither on the layers nor on the micro-batches."""
+        return {
             "format": FORMAT,
             "name": self.program.name,
             **mesh_json(self.mesh),
@@ -164,14 +204,25 @@ class Plan(Drawable):
             "time": self.time,
             "peak_memory": self.peak_memory,
             "gap": self.gap,
-            "inputs": self._ends_json(self.input_specs, written.inputs, executable.params),
-            "outputs": self._ends_json(self.output_specs, written.outputs, executable.results),
+            "warning": self.hardware.warning(self.mesh.size),
+            "fits": self.fits,
+            "breakdown": self.breakdown and _breakdown_json(self.breakdown),
+            "memory": self.memory,
+            "roles": self.roles,
+            "bottleneck": self.bottleneck and self.bottleneck.to_json(),
             "collectives": self._collectives(),
-            "live_at_peak": [held.to_json() for held in listing.live_at_peak] if known else [],
-            "steps": steps,
-            "repeats": repeats_json(steps, listing.lengths()),
-            "schedule": schedule_json(executable, self._timeline, self._memory.peaks) if known else None,
         }
+
+    def schedule_json(self) -> dict[str, object] | None:
+        if self.peak_memory is None:
+            return None
+        return schedule_json(self.executable, self._timeline, self._memory.peaks)
+
+    def to_trace(self) -> dict[str, object]:
+        """The timeline as plain data in Chrome's trace format. Saved as JSON, it opens in Perfetto."""
+        if self.time is None:
+            raise SpmdError(f"the times of {self.program.name} depend on an unknown dim; give it a size")
+        return chrome_trace(self.program.name, self.executable, self._timeline)
 
     @staticmethod
     def _ends_json(
@@ -236,6 +287,14 @@ class Plan(Drawable):
 
 def mesh_json(mesh: ProcessMesh) -> dict[str, object]:
     return {"mesh": str(mesh), "dim_names": mesh.dim_names, "process_ids": mesh.mesh.tolist()}
+
+
+def _breakdown_json(breakdown: Breakdown) -> dict[str, object]:
+    by_dims = {
+        key: [{"mesh_dims": list(dims), "time": time} for dims, time in seconds.items() if time]
+        for key, seconds in (("exposed", breakdown.exposed), ("hidden", breakdown.hidden))
+    }
+    return breakdown._asdict() | by_dims
 
 
 def _nested(template: object, values: Iterable[object]) -> object:

@@ -5,8 +5,12 @@ Views build `Text` and never parse markup, so that a user's names stay as they w
 
 from importlib import import_module
 
+from rich import get_console
 from rich.console import RenderableType
 from rich.text import Text
+
+from spmd.mesh.errors import SpmdError
+from spmd.transport.transport import process_index
 
 from .escaping import Escaped
 
@@ -24,6 +28,25 @@ _VIEWS = {
     "VerifyReport": "verification.draw_report",
 }
 """The function that draws each class, by the class's name. Its module is imported when it is needed."""
+
+
+def show(value: object, *, steps: bool = False) -> None:
+    """Draw a spec, a result, a report or a plan, as `rich.print` does. Under a launcher one process prints.
+
+    With `steps`, a plan's summary is followed by its layouts, collectives and steps, however many they are.
+    """
+    if process_index() == 0:
+        get_console().print(_in_detail(value) if steps else draw(value))
+
+
+def _in_detail(plan: object) -> RenderableType:
+    from spmd.planning.plans import Plan
+
+    from .plans import draw_plan
+
+    if not isinstance(plan, Plan):
+        raise SpmdError(f"only a plan has steps to show, but got {plan!r:.60}")
+    return Escaped(draw_plan(plan, "steps"))
 
 
 def draw(value: object) -> RenderableType:

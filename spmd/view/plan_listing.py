@@ -12,7 +12,7 @@ from rich.text import Text
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.spec import TensorSpec
 
-from .style import FAINT, NOTE, bytes_text, dims_text, spec_text, table
+from .style import FAINT, NOTE, dims_text, per_rank, spec_text, table
 
 Data: TypeAlias = Mapping[str, Any]
 
@@ -20,11 +20,32 @@ MAX_ROWS = 40
 """A longer listing shows only the collectives, with a line for the ops between them."""
 
 
+def mesh_of(plan: Data) -> ProcessMesh:
+    return ProcessMesh(plan["process_ids"], plan["dim_names"])
+
+
+def peaks_of(plan: Data) -> list[int]:
+    """Of each slice of the mesh along a pipeline."""
+    schedule = plan.get("schedule")
+    return [row["peak_memory"] for row in schedule["submeshes"]] if schedule else [plan["peak_memory"]]
+
+
+def is_short(plan: Data) -> bool:
+    """Whether all its steps can be listed, once repeats are folded."""
+    hidden: int = sum((repeat["times"] - 1) * repeat["period"] for repeat in plan["repeats"])
+    return len(plan["steps"]) - hidden <= MAX_ROWS
+
+
 class Writer:
     """Writes the parts of one plan's JSON."""
 
     def __init__(self, plan: Data) -> None:
-        self.mesh = ProcessMesh(plan["process_ids"], plan["dim_names"])
+        self.mesh = mesh_of(plan)
+        self._ranks = self.mesh.size // len(peaks_of(plan))
+
+    def received(self, step: Data) -> str:
+        """By a rank of the step's stage."""
+        return per_rank(step["bytes"], self._ranks)
 
     def spec(self, text: str) -> Text:
         return spec_text(TensorSpec.parse(text, self.mesh))
@@ -56,8 +77,7 @@ def seconds(time: float | None) -> str:
 def draw_steps(plan: Data, writer: Writer, everything: bool) -> RenderableType | None:
     """In a brief listing, a stage that does just what an earlier one does gets one line."""
     steps, grid = plan["steps"], table(">", "", ">")
-    hidden = sum((repeat["times"] - 1) * repeat["period"] for repeat in plan["repeats"])
-    brief = not everything and len(steps) - hidden > MAX_ROWS
+    brief = not (everything or is_short(plan))
     stages: dict[Hashable, int] = {}
     for (stage, phase), group in groupby(range(len(steps)), key=lambda index: _part(steps[index])):
         own = list(group)
@@ -120,7 +140,7 @@ def _add_rows(grid: Table, writer: Writer, steps: list[tuple[int, Data]], brief:
             grid.add_row(
                 Text(f"{number:,}", FAINT),
                 _describe(writer, step),
-                "" if local else bytes_text(step["bytes"]),
+                "" if local else writer.received(step),
             )
 
 

@@ -1,9 +1,8 @@
 """Draws a plan from its JSON, so that a saved one looks just like a fresh one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, TypeAlias
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -11,8 +10,9 @@ from rich.text import Text
 from spmd.mesh.words import write_name
 from spmd.planning.plans import Plan
 
-from .plan_listing import Data, Writer, draw_steps, seconds
-from .schedules import describe_schedule, draw_schedule
+from .bars import section
+from .plan_details import draw_collectives, draw_costliest, draw_memory
+from .plan_listing import Data, Writer, draw_steps, is_short, mesh_of, peaks_of, seconds
 from .style import (
     BAD,
     FAINT,
@@ -21,100 +21,111 @@ from .style import (
     bytes_text,
     counted,
     exact_bytes,
-    facts,
-    human_bytes,
     indented,
     mesh_text,
+    per_rank,
     table,
 )
+from .summaries import (
+    bottleneck_section,
+    memory_section,
+    mesh_section,
+    schedule_section,
+    time_section,
+    warning_section,
+)
 
-TOP = 5
+Detail: TypeAlias = Literal["summary", "steps", "all"]
+"""Even the summary lists the steps of a short plan. With "all", no op and no tensor is left out."""
+
 MAX_TENSORS = 12
-PLOT_WIDTH, PLOT_HEIGHT = 60, 5
+_REMARKS = dict.fromkeys(["Costliest collectives", "Steps"], "  with the bytes that a rank receives")
 
 
-class _Row(NamedTuple):
-    name: Text
-    bytes: int
-    spec: Text
-    place: Text
+def draw_plan(plan: Plan, detail: Detail = "summary") -> RenderableType:
+    return draw_plan_data(plan.to_json(), detail)
 
 
-def draw_plan(plan: Plan) -> RenderableType:
-    return draw_plan_data(plan.to_json())
+def draw_plan_data(plan: Data, detail: Detail = "summary") -> RenderableType:
+    """The first screen, and below it as much as is asked for."""
+    writer, short = Writer(plan), is_short(plan)
+    if detail != "summary":
+        return Group(draw_first_screen(plan), draw_details(plan, detail == "all"))
+    if short:
+        below = {"Layouts": _layouts(plan, writer, _ends(plan)), "Steps": draw_steps(plan, writer, False)}
+        return Group(draw_first_screen(plan), *_headed(below), Text(), _footer(plan, ""))
+    chosen = [tensor for tensor in plan["inputs"] if not tensor["pinned"]]
+    layouts = _headed({"Chosen layouts": _layouts(plan, writer, {"": chosen}) if chosen else None})
+    hint = f"\nTo list its {len(plan['steps']):,} steps: --steps, or spmd.show(plan, steps=True)."
+    return Group(draw_first_screen(plan), *layouts, Text(), _footer(plan, hint))
 
 
-def draw_plan_data(plan: Data, everything: bool = False) -> RenderableType:
-    """The summary, and then the steps. With `everything`, no op and no tensor is left out."""
+def draw_first_screen(plan: Data) -> RenderableType:
+    mesh = mesh_of(plan)
+    machine = f"  {counted(mesh.size, 'rank')} of {plan['hardware']['name']}"
+    return Group(
+        Text.assemble((plan["name"], "bold"), (" on ", FAINT), mesh_text(mesh), (machine, FAINT)),
+        *warning_section(plan),
+        *time_section(plan, _about_time(plan)),
+        *memory_section(plan),
+        *mesh_section(plan),
+        *bottleneck_section(plan),
+        *(section("Search", Text(_gap(plan["gap"]))) if plan["gap"] is not None else ()),
+        *schedule_section(plan),
+    )
+
+
+def draw_details(plan: Data, everything: bool) -> RenderableType:
     writer = Writer(plan)
-    title = Text.assemble((plan["name"], "bold"), (" on ", FAINT), mesh_text(writer.mesh))
     sections = {
-        "Schedule": _schedule(plan),
-        "Layouts": _layouts(plan, writer, everything),
-        "Collectives": _collectives(plan, writer),
-        "Costliest collectives": _costliest(plan, writer),
-        "Memory of the fullest rank": _memory(plan, writer),
+        "Layouts": _layouts(plan, writer, _ends(plan), everything),
+        "Collectives": draw_collectives(plan, writer),
+        "Costliest collectives": draw_costliest(plan, writer),
+        "Memory of the fullest rank": draw_memory(plan, writer),
         "Steps": draw_steps(plan, writer, everything),
     }
-    parts: list[RenderableType] = [title, indented(facts(_summary(plan)))]
-    for heading, content in sections.items():
-        if content is not None:
-            parts += [Text(), Text(heading, "bold"), indented(content)]
-    return Group(*parts)
+    return Group(*_headed(sections), Text(), _footer(plan, ""))
 
 
 def draw_comparison(plans: Sequence[Data], best: int | None) -> RenderableType:
     """A row for each mesh. An entry with an "error" has no plan, only its least memory."""
-    grid = table("mesh", ">est. time", ">bytes moved", ">peak memory", ">FLOPs a rank", "")
+    grid = table("mesh", ">est. time", ">peak memory", ">bytes a rank", ">FLOPs a rank", "")
     for index, plan in enumerate(plans):
-        mesh = mesh_text(Writer(plan).mesh)
+        mesh = mesh_of(plan)
         if "error" in plan:
-            grid.add_row(mesh, "", "", bytes_text(plan["least_memory"]), "", Text(plan["error"], BAD))
+            grid.add_row(
+                mesh_text(mesh), "", bytes_text(plan["least_memory"]), "", "", Text(plan["error"], BAD)
+            )
             continue
-        figures = (
-            seconds(plan["time"]),
-            bytes_text(plan["bytes"]),
-            bytes_text(plan["peak_memory"]),
-            _flops(plan["flops"]),
-        )
-        grid.add_row(mesh, *figures, Text("← fastest" * (index == best), GOOD))
+        memory = bytes_text(plan["peak_memory"])
+        if (plan["peak_memory"] or 0) > plan["hardware"]["memory"]:
+            memory = Text.assemble("✗ ", memory, style=BAD)
+        figures = seconds(plan["time"]), memory, per_rank(plan["bytes"], mesh.size), _flops(plan["flops"])
+        grid.add_row(mesh_text(mesh), *figures, Text("← fastest" * (index == best), GOOD))
     return grid
 
 
-def _summary(plan: Data) -> Iterator[tuple[str, Text]]:
-    hardware, count = plan["hardware"], sum(entry["count"] for entry in plan["collectives"])
-    yield (
-        "moves",
-        Text.assemble(
-            (exact_bytes(plan["bytes"]), "bold"), f" in {counted(count, 'collective')}" * bool(count)
-        ),
-    )
-    time = Text(seconds(plan["time"]), "bold")
-    if plan["time"]:
-        talking = sum(entry["time"] for entry in plan["collectives"]) / len(_peaks(plan)) / plan["time"]
-        time.append(f", {talking:.0%} of it in collectives", "not bold")
-    yield "time", Text.assemble(time, (f"  (an estimate for {hardware['name']})", FAINT))
-    if plan.get("schedule"):
-        yield "schedule", describe_schedule(plan["schedule"])
-    peak = plan["peak_memory"]
-    over = f"  ✗ above the {human_bytes(hardware['memory'])} of a rank" * ((peak or 0) > hardware["memory"])
-    yield (
-        "memory",
-        Text.assemble((human_bytes(peak), "bold"), " at its peak on the fullest rank", (over, BAD)),
-    )
-    yield "compute", Text.assemble((_flops(plan["flops"]), "bold"), " on the busiest rank")
-    if plan["gap"] is not None:
-        yield "search", Text(_gap(plan["gap"]))
+def _headed(sections: Mapping[str, RenderableType | None]) -> Iterator[RenderableType]:
+    for heading, content in sections.items():
+        if content is not None:
+            yield from (
+                Text(),
+                Text.assemble((heading, "bold"), (_REMARKS.get(heading, ""), FAINT)),
+                indented(content),
+            )
 
 
-def _peaks(plan: Data) -> list[int]:
-    """Of each slice of the mesh along a pipeline."""
-    schedule = plan.get("schedule")
-    return [row["peak_memory"] for row in schedule["submeshes"]] if schedule else [plan["peak_memory"]]
+def _about_time(plan: Data) -> str:
+    if plan["time"] is None:
+        return "it depends on an unknown dim"
+    flops = f", for {_flops(plan['flops'])} on the busiest rank" * bool(plan["flops"])
+    return f"an estimate{flops}"
 
 
-def _schedule(plan: Data) -> RenderableType | None:
-    return draw_schedule(plan["schedule"], plan["hardware"]["memory"]) if len(_peaks(plan)) > 1 else None
+def _footer(plan: Data, hint: str) -> Text:
+    count = sum(entry["count"] for entry in plan["collectives"])
+    collectives = f" in {counted(count, 'collective')}" * bool(count)
+    return Text(f"In all, the plan moves {exact_bytes(plan['bytes'])}{collectives}.{hint}", FAINT)
 
 
 def _flops(count: int | None) -> str:
@@ -124,9 +135,16 @@ def _flops(count: int | None) -> str:
     return f"{count / 1000**power:.4g} {' kMGTPE'[power].strip()}FLOP"
 
 
-def _layouts(plan: Data, writer: Writer, everything: bool) -> RenderableType:
-    grid = table("", "", "", "")
-    for label, tensors in (("in", plan["inputs"]), ("out", plan["outputs"])):
+def _ends(plan: Data) -> dict[str, Sequence[Data]]:
+    return {"in": plan["inputs"], "out": plan["outputs"]}
+
+
+def _layouts(
+    plan: Data, writer: Writer, ends: Mapping[str, Sequence[Data]], everything: bool = False
+) -> RenderableType:
+    """One line for each tensor or set of like ones, or else two, so that no name is broken."""
+    wide, narrow = table("", "", "", ""), table("", "")
+    for label, tensors in ends.items():
         alike = defaultdict(list)
         for index, tensor in enumerate(tensors):
             folded = not everything and len(tensors) > MAX_TENSORS
@@ -136,12 +154,15 @@ def _layouts(plan: Data, writer: Writer, everything: bool) -> RenderableType:
         for row, (first, *rest) in enumerate(shown):
             name = Text.assemble(first["name"], (f" and {len(rest):,} more" * bool(rest), FAINT))
             how = Text("pinned" if first["pinned"] else "chosen", FAINT)
-            if len(_peaks(plan)) > 1:
+            if len(peaks_of(plan)) > 1:
                 how.append(_slices(plan, [first, *rest]))
-            grid.add_row(Text(label * (row == 0), FAINT), name, writer.spec(first["spec"]), how)
+            side, spec = Text(label * (row == 0), FAINT), writer.spec(first["spec"])
+            wide.add_row(side, name, spec, how)
+            narrow.add_row(side, Text.assemble(name, "\n", ("└ ", FAINT), spec, "  ", how))
         if hidden := sum(map(len, groups[len(shown) :])):
-            grid.add_row("", Text(f"… and {hidden:,} others", FAINT), "", "")
-    return grid
+            for grid in (wide, narrow):
+                grid.add_row("", Text(f"… and {hidden:,} others", FAINT))
+    return Either(wide, narrow)
 
 
 def _slices(plan: Data, tensors: Sequence[Data]) -> str:
@@ -149,80 +170,6 @@ def _slices(plan: Data, tensors: Sequence[Data]) -> str:
     own = sorted({submesh for tensor in tensors for submesh in tensor["submeshes"]})
     listed = f"{own[0]}-{own[-1]}" if 2 < len(own) == own[-1] - own[0] + 1 else ",".join(map(str, own))
     return f", on {write_name(plan['schedule']['mesh_dim'])} {listed}"
-
-
-def _collectives(plan: Data, writer: Writer) -> RenderableType | None:
-    grid = table("collective", ">count", ">bytes", ">time")
-    for entry in sorted(plan["collectives"], key=lambda entry: -(entry["bytes"] or 0)):
-        grid.add_row(
-            writer.collective(entry),
-            f"{entry['count']:,}",
-            bytes_text(entry["bytes"]),
-            seconds(entry["time"]),
-        )
-    return grid if plan["collectives"] else None
-
-
-def _costliest(plan: Data, writer: Writer) -> RenderableType | None:
-    """The same collective in every layer counts as one."""
-    alike = defaultdict(list)
-    for step in plan["steps"]:
-        if step["bytes"]:
-            alike[step["kind"], *step["inputs"], *step["outputs"], step["line"], step["gradient"]].append(
-                step
-            )
-    rows = []
-    for steps in sorted(alike.values(), key=lambda steps: -len(steps) * steps[0]["bytes"])[:TOP]:
-        step = steps[0]
-        times = len(steps) * step.get("times", 1)
-        what = Text.assemble(writer.collective(step), (f" ×{times:,}" * (times > 1), FAINT))
-        rows.append(
-            _Row(what, len(steps) * step["bytes"], writer.spec(step["inputs"][0]), writer.place(step))
-        )
-    return _ranking(rows) if rows else None
-
-
-def _memory(plan: Data, writer: Writer) -> RenderableType | None:
-    if not plan["peak_memory"] or not plan["steps"]:
-        return None
-    alike = defaultdict(list)
-    for tensor in plan["live_at_peak"]:
-        alike[tensor["spec"], tensor["line"], tensor["gradient"]].append(tensor)
-    rows = []
-    for tensors in alike.values():
-        first, more = tensors[0], sum(tensor.get("copies", 1) for tensor in tensors) - 1
-        name = Text.assemble(first["name"], (f" and {more:,} more" * bool(more), FAINT))
-        size = sum(tensor["bytes"] for tensor in tensors)
-        rows.append(_Row(name, size, writer.spec(first["spec"]), writer.place(first)))
-    rows = sorted(rows, key=lambda row: -row.bytes)[:TOP]
-    peaks = _peaks(plan)
-    own = [step for step in plan["steps"] if step.get("stage", 0) % len(peaks) == peaks.index(max(peaks))]
-    plot = _plot([step["memory"] for step in own] or peaks)
-    return Group(plot, Text(), Text("largest live at the peak", FAINT), _ranking(rows))
-
-
-def _ranking(rows: Sequence[_Row]) -> RenderableType:
-    """One line for each row, or else two, so that no spec is broken."""
-    wide, narrow = table(">", "", "", ""), table(">", "")
-    for name, count, spec, place in rows:
-        wide.add_row(bytes_text(count), name, spec, place)
-        narrow.add_row(bytes_text(count), Text.assemble(name, "\n", ("└ ", FAINT), spec, "  ", place))
-    return Either(wide, narrow)
-
-
-def _plot(values: Sequence[Any]) -> RenderableType:
-    """Each column is as high as the highest of its steps."""
-    count, peak = len(values), max(values)
-    width = min(count * min(max(PLOT_WIDTH // count, 1), 4), PLOT_WIDTH)
-    starts = [column * count // width for column in range(width + 1)]
-    heights = [round(8 * PLOT_HEIGHT * max(values[a : max(b, a + 1)]) / peak) for a, b in pairwise(starts)]
-    grid = table(">", "")
-    for row in reversed(range(PLOT_HEIGHT)):
-        bars = "".join(" ▁▂▃▄▅▆▇█"[min(max(height - 8 * row, 0), 8)] for height in heights)
-        label = human_bytes(peak) if row == PLOT_HEIGHT - 1 else "0" * (row == 0)
-        grid.add_row(Text(label, FAINT), Text(bars, "blue", no_wrap=True, overflow="crop"))
-    grid.add_row("", Text("step 1" + f"{count:,}".rjust(width - 6) * (width > 9), FAINT))
-    return grid
 
 
 def _gap(gap: float) -> str:

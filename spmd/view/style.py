@@ -82,6 +82,11 @@ def human_bytes(count: float | None) -> str:
     return f"{value:,.0f} {units[power]}" if value >= 100 else f"{value:.3g} {units[power]}"
 
 
+def per_rank(count: int | None, ranks: int) -> str:
+    """`human_bytes` of the mean share."""
+    return human_bytes(count and count / ranks)
+
+
 def bytes_text(count: int | None) -> Text:
     """`human_bytes` for a column, in which a zero recedes."""
     return Text(human_bytes(count), FAINT if count == 0 else "")

@@ -36,7 +36,7 @@ def test_repeated_layers_are_folded(cli, write):
 
 def test_long_specs_are_not_broken_at_80_columns(cli):
     specs = "bf16[64@data,2048,4096] bf16[4096,16384@tensor] bf16[16384@tensor,4096]"
-    done = cli(f"plan {MLP} {specs} --mesh data=8,tensor=4")
+    done = cli(f"plan {MLP} {specs} --mesh data=8,tensor=4 --steps")
     assert "└ bf16[64@data,2048,4096]{sum:tensor}  mlp.py:12" in done.out
     assert all(word.count("[") == word.count("]") for word in done.out.split())
 

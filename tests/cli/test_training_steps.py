@@ -39,7 +39,7 @@ def test_the_schedule_has_a_row_for_each_stage_with_its_bubble_and_memory(cli, s
     monkeypatch.setenv("COLUMNS", str(columns))
     found, lines = cli(f"plan {step} {PIPELINE} --json").json, cli(f"plan {step} {PIPELINE}").out.splitlines()
     assert max(map(len, lines)) <= columns
-    rows = [line for line in lines if "%" in line and "iB" in line and "·" in line]
+    rows = [line for line in lines if line.endswith("iB") and "%" in line and "·" in line]
     assert len(rows) == 2
     for row, own in zip(rows, found["schedule"]["submeshes"], strict=True):
         assert f"{own['bubble']:.0%}" in row
