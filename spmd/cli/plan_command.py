@@ -1,5 +1,6 @@
 """`spmd plan`."""
 
+import io
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from spmd.planning.planners import plan
 from spmd.planning.saved import read_saved, refusing_damage
 
 from .options import Command
-from .output import on_first
+from .output import console, on_first
 from .planner import Request, draw, present, program_options, run_planner
 
 
@@ -57,4 +58,5 @@ def _read_saved(path: str) -> dict[str, Any]:
     data = read_saved(path)
     with refusing_damage(path):
         draw(data, "all")
+        console(io.StringIO()).print(draw(data, "summary"))  # bars are worked out only as they are printed
     return data

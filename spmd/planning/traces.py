@@ -1,12 +1,15 @@
 """A plan's timeline in Chrome's trace format, which Perfetto opens."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import TypeAlias
+from itertools import count
+from typing import NamedTuple, TypeAlias
 
 from spmd.cost.streams import COMPUTE, Event
 from spmd.cost.timeline import Slot, Timeline
-from spmd.ir.instructions import Compute, Executable, Fragment, Start
+from spmd.ir.instructions import Compute, Executable, Start
+from spmd.ir.settings import Settings
 from spmd.ir.tasks import Task
 
 _Json: TypeAlias = dict[str, object]
@@ -17,67 +20,83 @@ TASKS = "tasks"
 """The track above the streams."""
 
 
+class _Span(NamedTuple):
+    """In whole nanoseconds, so that no rounding makes neighbours overlap."""
+
+    start: int
+    end: int
+    label: _Json
+
+    @classmethod
+    def between(cls, start: float, end: float, label: _Json) -> "_Span":
+        return cls(round(start * 1e9), round(end * 1e9), label)
+
+    def to_json(self) -> _Json:
+        return self.label | {"ph": "X", "ts": self.start / 1000, "dur": (self.end - self.start) / 1000}
+
+
 def chrome_trace(name: str, executable: Executable, timeline: Timeline) -> _Json:
     """A process for each slice of a pipeline, with a track for its tasks and one for each stream.
 
     If that is too much, the micro-batches in the middle lose their kernels first, and then their tasks.
     """
-    last = executable.settings.microbatches - 1
+    settings = executable.settings
     slots = [slot for slot in timeline.slots if slot.fragment.instructions]
-    slots.sort(key=lambda slot: (min(slot.microbatch, last - slot.microbatch), slot.microbatch))
-    events_of, tracks = cache(timeline.events), _Tracks(executable)
-    found: list[_Json] = []
+    slots.sort(key=lambda slot: min(slot.microbatch, settings.microbatches - 0.5 - slot.microbatch))
+    tracks: list[dict[str, list[_Span]]] = [defaultdict(list) for _ in settings.submeshes]
+    events_of, label_of = cache(timeline.events), cache(_label)
     room, left_out = MAX_EVENTS, 0
     for slot in slots[:MAX_TASKS]:
-        events = events_of(slot.fragment)
+        own, events = tracks[executable.submesh(slot.fragment)], events_of(slot.fragment)
+        own[TASKS].append(_Span.between(slot.start, slot.end, {"name": _task_name(slot)}))
         shown = events[:room] if len(events) <= room or not slot.microbatch else []
         room, left_out = room - len(shown), left_out + len(events) - len(shown)
-        task = {"name": _task_name(slot), "cat": slot.fragment.part.phase, **_span(slot.start, slot.end)}
-        found.append(task | tracks.of(slot.fragment, TASKS))
-        found += [_event(event, slot.start) | tracks.of(slot.fragment, _track(event)) for event in shown]
-    omissions = {"tasks_left_out": len(slots[MAX_TASKS:]), "events_left_out_of_tasks": left_out}
+        for event in shown:
+            start, end = slot.start + event.start, slot.start + event.end
+            own[_track(event)].append(_Span.between(start, end, label_of(event.instruction)))
+    omissions = {"tasks_left_out": len(slots[MAX_TASKS:]), "events_left_out": left_out}
     return {
-        "traceEvents": [*tracks.names(), *found],
+        "traceEvents": list(_processes(settings, tracks)),
         "displayTimeUnit": "ms",
         "otherData": {"plan": name, "times": "estimated", **omissions},
     }
 
 
-class _Tracks:
-    """Numbers the processes and their threads, from 1 since Perfetto keeps 0 for the kernel."""
-
-    def __init__(self, executable: Executable) -> None:
-        self._executable = executable
-        self._numbers: dict[tuple[int, str], int] = {}
-
-    def of(self, fragment: Fragment, stream: str) -> _Json:
-        submesh = self._executable.submesh(fragment)
-        first = len(self._executable.settings.submeshes) + 1
-        thread = self._numbers.setdefault((submesh, stream), first + len(self._numbers))
-        return {"pid": submesh + 1, "tid": thread}
-
-    def names(self) -> Iterator[_Json]:
-        settings = self._executable.settings
-        count = len(settings.submeshes)
-        for submesh in range(count):
-            name = _stages(range(submesh, settings.stages, count)) if settings.pipeline else "each rank"
-            process = {"ph": "M", "pid": submesh + 1}
-            yield process | {"name": "process_name", "args": {"name": name}}
-            yield process | {"name": "process_sort_index", "args": {"sort_index": submesh}}
-        for (submesh, stream), number in self._numbers.items():
-            thread = {"ph": "M", "pid": submesh + 1, "tid": number}
-            order = {TASKS: 0, COMPUTE: 1}.get(stream, 2)
-            yield thread | {"name": "thread_name", "args": {"name": stream}}
-            yield thread | {"name": "thread_sort_index", "args": {"sort_index": order}}
+def _processes(settings: Settings, tracks: Sequence[dict[str, list[_Span]]]) -> Iterator[_Json]:
+    """Numbers start at 1, and no thread has that of a process, as Perfetto takes them to be Linux's."""
+    threads = count(len(tracks) + 1)
+    for submesh, own in enumerate(tracks):
+        stages = range(submesh, settings.stages, len(tracks))
+        name = f"stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
+        process: _Json = {"pid": submesh + 1}
+        yield from _named(process, "process", name if settings.pipeline else "each rank", submesh)
+        for track in sorted(own, key=lambda track: (track != TASKS, track != COMPUTE, track)):
+            for lane in _lanes(own[track]):
+                thread = process | {"tid": (number := next(threads))}
+                yield from _named(thread, "thread", track, number)
+                yield from (span.to_json() | thread for span in lane)
 
 
-def _stages(stages: Sequence[int]) -> str:
-    return f"stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))}"
+def _named(owner: _Json, kind: str, name: str, position: int) -> Iterator[_Json]:
+    yield owner | {"ph": "M", "name": f"{kind}_name", "args": {"name": name}}
+    yield owner | {"ph": "M", "name": f"{kind}_sort_index", "args": {"sort_index": position}}
+
+
+def _lanes(spans: Iterable[_Span]) -> list[list[_Span]]:
+    """Perfetto drops what overlaps on one track, as a collective may that runs on into another task."""
+    lanes: list[list[_Span]] = []
+    for span in sorted(spans, key=lambda span: (span.start, span.end)):
+        if free := next((lane for lane in lanes if lane[-1].end <= span.start + 1), None):
+            start = max(span.start, free[-1].end)
+            free.append(_Span(start, max(span.end, start), span.label))
+        else:
+            lanes.append([span])
+    return lanes
 
 
 def _track(event: Event) -> str:
     computes = isinstance(event.instruction, Compute) and event.stream == COMPUTE
-    return COMPUTE if computes else f"communication over {event.stream}"
+    return COMPUTE if computes else f"traffic over {event.stream}"
 
 
 def _task_name(slot: Slot) -> str:
@@ -85,16 +104,7 @@ def _task_name(slot: Slot) -> str:
     return str(Task(part.stage, part.phase, slot.microbatch)) if part.looped else part.phase
 
 
-def _span(start: float, end: float) -> _Json:
-    """In microseconds. Both ends are rounded to nanoseconds, so that neighbours never overlap."""
-    first, last = round(start * 1e9), round(end * 1e9)
-    return {"ph": "X", "ts": first / 1000, "dur": (last - first) / 1000}
-
-
-def _event(event: Event, offset: float) -> _Json:
-    step = event.instruction
-    assert isinstance(step, Compute | Start)
-    name = step.step.kind if isinstance(step, Start) else step.node.label
+def _label(step: Compute | Start) -> _Json:
     details = {"result": ", ".join([str(var.spec) for var in step.results]), "at": str(step.node.scope)}
-    span = _span(offset + event.start, offset + event.end)
-    return {"name": name, "cat": step.node.scope.phase, **span, "args": details}
+    name = step.step.kind if isinstance(step, Start) else step.node.label
+    return {"name": name, "cat": step.node.scope.phase, "args": details}
