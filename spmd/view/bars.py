@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
@@ -11,7 +11,7 @@ from rich.text import Text
 
 from .style import BAD, FAINT, indented
 
-HEADING_WIDTH, LABEL_WIDTH, AMOUNT_WIDTH = 12, 19, 8
+HEADING_WIDTH, LABEL_WIDTH, AMOUNT_WIDTH = 12, 19, 9
 """All sections of a summary share these columns."""
 MIN_BAR, MAX_BAR = 10, 64
 
@@ -33,19 +33,31 @@ class Bars:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         ends = list(accumulate([part.amount for part in self.parts], initial=0.0))
-        shares = [percent(part.amount / self.whole) for part in self.parts]
-        labels = max([LABEL_WIDTH, *(part.label.cell_len for part in self.parts)])
-        grid = rows(
-            Column(width=labels), Column(width=AMOUNT_WIDTH, justify="right"), Column(justify="right")
-        )
-        width = min(options.max_width - labels - AMOUNT_WIDTH - max([4, *map(len, shares)]) - 6, MAX_BAR)
-        scale = width / max(self.whole, ends[-1])
-        for part, share, start, end in zip(self.parts, shares, ends, ends[1:], strict=False):
-            cells = [part.label, Text(self.write(part.amount)), Text(share.rjust(4), FAINT)]
+        shares = [percent(part.amount / self.whole).rjust(4) for part in self.parts]
+        taken = _label_width([part.label for part in self.parts]) + AMOUNT_WIDTH + max(map(len, shares)) + 6
+        width = min(options.max_width - taken, MAX_BAR)
+        scale, lines = width / max(self.whole, ends[-1]), []
+        for part, share, (start, end) in zip(self.parts, shares, pairwise(ends), strict=True):
+            figure = Text.assemble((share.rjust(max(map(len, shares))), FAINT))
             if width >= MIN_BAR:
-                cells.append(_bar(start * scale, end * scale, round(self.whole * scale), width, part.style))
-            grid.add_row(*cells)
-        yield grid
+                figure += Text("  ") + _bar(
+                    start * scale, end * scale, round(self.whole * scale), width, part.style
+                )
+            lines.append((part.label, Text(self.write(part.amount)), figure))
+        yield labelled(lines)
+
+
+def labelled(lines: Sequence[tuple[Text, Text, Text]]) -> Table:
+    """Each line has a label, an amount, and whatever is to be said of it."""
+    width = _label_width([label for label, _, _ in lines])
+    grid = rows(Column(width=width), Column(width=AMOUNT_WIDTH, justify="right"), Column())
+    for line in lines:
+        grid.add_row(*line)
+    return grid
+
+
+def _label_width(labels: Sequence[Text]) -> int:
+    return min(max([LABEL_WIDTH, *(label.cell_len for label in labels)]), 2 * LABEL_WIDTH)
 
 
 def _bar(start: float, end: float, limit: int, width: int, style: str) -> Text:
@@ -54,7 +66,7 @@ def _bar(start: float, end: float, limit: int, width: int, style: str) -> Text:
     if first == last:
         first = min(first, width - 1)
         last, block = first + 1, "▇" if end - start >= 0.5 else "▏"
-    bar = Text(no_wrap=True)
+    bar = Text()
     for column in range(width):
         if first <= column < last and style:
             bar.append(*((block, style) if column < limit else ("╳", BAD)))

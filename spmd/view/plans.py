@@ -39,7 +39,10 @@ Detail: TypeAlias = Literal["summary", "steps", "all"]
 """Even the summary lists the steps of a short plan. With "all", no op and no tensor is left out."""
 
 MAX_TENSORS = 12
-_REMARKS = dict.fromkeys(["Costliest collectives", "Steps"], "  with the bytes that a rank receives")
+_REMARKS = {
+    "Costliest collectives": "  with the bytes that the average rank receives",
+    "Steps": "  with the bytes that a rank receives",
+}
 
 
 def draw_plan(plan: Plan, detail: Detail = "summary") -> RenderableType:

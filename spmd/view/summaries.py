@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from rich.console import RenderableType
-from rich.table import Column
 from rich.text import Text
 
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.steps import total
 from spmd.mesh.words import write_name
 
-from .bars import AMOUNT_WIDTH, LABEL_WIDTH, Bars, Part, percent, rows, section
+from .bars import Bars, Part, labelled, percent, section
 from .plan_listing import Data, mesh_of, peaks_of, seconds
 from .schedules import describe_schedule, draw_schedule
 from .style import BAD, FAINT, NOTE, dims_text, human_bytes, mesh_style, per_rank, verdict_text
@@ -78,15 +77,15 @@ def mesh_section(plan: Data) -> list[RenderableType]:
     answer = Text("nothing moves between ranks", FAINT)
     if count:
         answer = Text.assemble((per_rank(plan["bytes"], mesh.size), "bold"), ("  received by a rank", FAINT))
-    grid = rows(Column(min_width=LABEL_WIDTH), Column(width=AMOUNT_WIDTH, justify="right"), Column())
     groups = [[name] for name, size in zip(mesh.dim_names, mesh.shape, strict=True) if size > 1]
+    lines = []
     for names in map(list, dict.fromkeys(map(tuple, [*groups, *(entry["mesh_dims"] for entry in entries)]))):
         moved = total(entry["bytes"] for entry in entries if entry["mesh_dims"] == names)
         if len(names) != 1 and moved is not None and moved < MIN_SHARE * (plan["bytes"] or 0):
             continue
         amount = Text(per_rank(moved, mesh.size), FAINT if moved == 0 else "")
-        grid.add_row(_group_label(mesh, names), amount, _describe_group(plan, names))
-    return section("Mesh", answer, *[grid] * bool(grid.rows))
+        lines.append((_group_label(mesh, names), amount, _describe_group(plan, names)))
+    return section("Mesh", answer, *[labelled(lines)] * bool(lines))
 
 
 def _group_label(mesh: ProcessMesh, names: list[str]) -> Text:

@@ -49,7 +49,7 @@ def test_a_long_plan_fits_on_a_screen_and_says_where_its_steps_are(cli, step, mo
         "Schedule",
     ]
     assert "--steps" in done.words and "model.py" not in done.words
-    assert all(word in done.words for word in ("recomputation", "bubble", "gradients", "✓ fits", "tensor"))
+    assert all(word in done.words for word in ("recomputation", "bubble", "gradients", "✓ fits", "data"))
 
 
 def test_steps_are_listed_on_request(cli, step):
