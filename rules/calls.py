@@ -44,9 +44,9 @@ class Call:
 
     @property
     def flops_dtype(self) -> DType:
-        """The dtype at whose rate it computes: its result's, unless it multiplies nothing but float8s."""
-        given = [spec.dtype for spec in self.inputs if spec]
-        return given[0] if all(map(is_float8, given)) else self.outputs[0].dtype
+        """The dtype at whose rate it computes: that of its first two factors if alike, or else its result's."""
+        given = [spec.dtype for spec in self.inputs if spec][:2]
+        return given[0] if len(set(given)) == 1 or all(map(is_float8, given)) else self.outputs[0].dtype
 
     def run(self, arrays: Sequence[Array | None], context: BlockContext | None = None) -> list[Array]:
         """Run the kernel: on whole arrays, or on the blocks at `context`."""

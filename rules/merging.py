@@ -14,6 +14,18 @@ from .strategies import Strategy, build, can_cut, deal, passable
 def merge(call: Call, grid: Sizes, given: Operands) -> Strategy:
     """The strategy nearest to the layouts that the inputs have."""
     shards = _claims(call, grid, zip(call.signature.inputs, given, strict=True))
+    return _with_partials(call, grid, shards, given)
+
+
+def follow(call: Call, grid: Sizes, given: Operands, wanted: Operands) -> Strategy:
+    """As `merge`, but it gathers only what it must, and idle mesh dims cut the outputs as `wanted`."""
+    signature = call.signature
+    tensors = zip(signature.inputs + signature.outputs, given + wanted, strict=True)
+    shards = _claims(call, grid, tensors, signature.whole - set(signature.spread))
+    return _with_partials(call, grid, shards, given)
+
+
+def _with_partials(call: Call, grid: Sizes, shards: dict[str, Axes], given: Operands) -> Strategy:
     strategy = _plain(call, grid, shards)
     for spec in given:
         for axis in spec.layout.partial if spec else ():
@@ -48,10 +60,13 @@ def merge_reverse(call: Call, grid: Sizes, given: Operands, outputs: Sequence[Te
 
 
 def _claims(
-    call: Call, grid: Sizes, tensors: Iterable[tuple[Dims | None, TensorSpec | None]]
+    call: Call,
+    grid: Sizes,
+    tensors: Iterable[tuple[Dims | None, TensorSpec | None]],
+    closed: frozenset[str] | None = None,
 ) -> dict[str, Axes]:
     shards: dict[str, Axes] = {}
-    closed = call.signature.whole | call.signature.gathered
+    closed = call.signature.whole | call.signature.gathered if closed is None else closed
     for dims, spec in tensors:
         if dims is None or spec is None:
             continue

@@ -34,5 +34,5 @@ def _validating(rewrite):
 def validated_passes(monkeypatch):
     """In every test, what a pass returns is validated and printed."""
     monkeypatch.setattr(order, "lower", _validating(order.lower))
-    for passes in ("REWRITES", "GRAPH_PASSES", "INSTRUCTION_PASSES"):
+    for passes in ("REWRITES", "PARTING_PASSES", "GRAPH_PASSES", "INSTRUCTION_PASSES"):
         monkeypatch.setattr(order, passes, list(map(_validating, getattr(order, passes))))

@@ -1,6 +1,7 @@
-"""`checkpoint` and `next_stage`: they change no value, and leave a note for the passes."""
+"""`checkpoint`, `next_stage` and their kin: they change no value, and leave a note for the passes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeAlias, TypeVar
 
@@ -33,14 +34,34 @@ def checkpoint(fn: Callable[Parameters, Result], policy: Policy = None) -> Calla
         if (tracer := active_tracer.get()) is None:
             return fn(*args, **keywords)
         start = len(tracer.steps)
-        tracer.depth += 1
+        tracer.enclosing.append(set())
         try:
             return fn(*args, **keywords)
         finally:
-            tracer.depth -= 1
-            tracer.checkpoints.append(Checkpoint(range(start, len(tracer.steps)), tracer.depth, keeps))
+            span, origins = range(start, len(tracer.steps)), frozenset(tracer.enclosing.pop())
+            tracer.checkpoints.append(Checkpoint(span, len(tracer.enclosing), keeps, origins))
 
     return checkpointed
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """The innermost checkpoint around this context keeps the results of what is traced inside."""
+    tracer = active_tracer.get()
+    start = len(tracer.steps) if tracer else 0
+    yield
+    if tracer and tracer.enclosing:
+        tracer.enclosing[-1].update(range(start, len(tracer.steps)))
+
+
+@contextmanager
+def block(number: int) -> Iterator[None]:
+    """What is traced inside, and its gradient, belongs to this block of a model; see `planning.blocks`."""
+    tracer = active_tracer.get()
+    start = len(tracer.steps) if tracer else 0
+    yield
+    if tracer:
+        tracer.blocks.update(dict.fromkeys(range(start, len(tracer.steps)), number))
 
 
 def read_policy(policy: Policy) -> Callable[[Call], bool]:

@@ -6,7 +6,7 @@ The backward pass is ordinary ops too, so it is sharded, traced or differentiate
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -33,10 +33,13 @@ _levels = count(2)
 """DistTensors have level 0 and traced values 1. An inner tape outranks an outer one."""
 
 
-class Entry(NamedTuple):
-    """An op that ran, or a reshard if `call` is None."""
+Backward: TypeAlias = Callable[..., Sequence[Any]]
 
-    call: Call | None
+
+class Entry(NamedTuple):
+    """An op that ran, or else a function from its outputs' gradients to its inputs'."""
+
+    call: Call | Backward
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     scope: Scope
@@ -115,7 +118,7 @@ class Watched(Tensor):
             return self
         origin = self.tape.next_origin
         moved = Watched(self.tape, self.value._reshard(target))
-        self.tape.entries.append(Entry(None, [self], [moved], current_scope(), origin))
+        self.tape.entries.append(Entry(lambda g: [g], [self], [moved], current_scope(), origin))
         return moved
 
     def __copy__(self, _: object = None) -> "Watched":
@@ -162,6 +165,21 @@ def vjp(fn: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tup
         return tuple(trees.rebuild(primals, [_own(gradients.get(id(x))) for x in watched]))
 
     return trees.rebuild(result, map(_own, tape.strip(outputs))), pullback
+
+
+def with_gradient(forward: Callable[..., tuple[Sequence[Any], Backward]], *inputs: Any) -> list[Any]:
+    """The outputs of `forward(*inputs)`, which also returns its own backward pass, as an autograd function.
+
+    The gradients are taken as they come, in whichever dtype. Only first derivatives follow from them.
+    """
+    tape = next((x.tape for x in inputs if isinstance(x, Watched)), None)
+    if tape is None:
+        return list(forward(*inputs)[0])
+    scope, origin = current_scope(), tape.next_origin
+    results, backward = forward(*tape.strip(inputs))
+    outputs = [Watched(tape, result) for result in results]
+    tape.entries.append(Entry(backward, inputs, outputs, scope, origin))
+    return outputs
 
 
 def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
@@ -242,8 +260,11 @@ def _step_back(tape: Tape, entry: Entry, gradients: dict[int, Any]) -> None:
     incoming = [gradients.pop(id(out), None) for out in entry.outputs]
     call, inputs, outputs = entry.call, tape.strip(entry.inputs), tape.strip(entry.outputs)
     with scoped(entry.scope.backward()):
-        if call is None:
-            return _accumulate(gradients, entry.inputs[0], incoming[0])
+        if not isinstance(call, Call):
+            for target, gradient in zip(entry.inputs, call(*incoming), strict=True):
+                if tape.owns(target) and gradient is not None:
+                    _add(gradients, target, gradient)
+            return
         op = call.op
         unread = call.signature.shape_only
         needed = [i for i, x in enumerate(entry.inputs) if x is not inputs[i] and i not in unread]
@@ -272,5 +293,9 @@ def _accumulate(gradients: dict[int, Any], target: Watched, gradient: Any) -> No
         gradient = ops.reduce_as(gradient, target.value)
     if gradient.dtype != target.spec.dtype:
         gradient = ops.cast(gradient, dtype=target.dtype)
+    _add(gradients, target, gradient)
+
+
+def _add(gradients: dict[int, Any], target: Watched, gradient: Any) -> None:
     key = id(target)
     gradients[key] = ops.add(gradients[key], gradient) if key in gradients else gradient

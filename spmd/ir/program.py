@@ -27,6 +27,8 @@ class Checkpoint:
     span: range
     depth: int
     keeps: Callable[[Call], bool]
+    kept: frozenset[int] = frozenset()
+    """The origins of the steps whose results it keeps, whatever their op."""
 
 
 class Mark(NamedTuple):
@@ -57,6 +59,8 @@ class Program:
     marks: tuple[Mark, ...] = ()
     differentiated: frozenset[int] = frozenset()
     """The numbers of the inputs of which a gradient is taken, or of something that is made of them."""
+    blocks: Mapping[int, int] = field(default_factory=dict)
+    """The block of each origin that is in one. Its steps stay in the loop over micro-batches, as written."""
     settings: Settings = field(default_factory=Settings)
     stages: Mapping[int, int] = field(default_factory=dict)
     """The stage of each origin that has one."""
@@ -84,6 +88,11 @@ class Program:
     @property
     def inputs(self) -> list[Input]:
         return [source for source in self.sources if isinstance(source, Input)]
+
+    @property
+    def loops(self) -> bool:
+        """Whether it runs as a loop over micro-batches. A program in blocks does so even for one."""
+        return self.settings.microbatches > 1 or bool(self.blocks)
 
     @property
     def argnums(self) -> list[int]:

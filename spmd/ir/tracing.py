@@ -79,8 +79,9 @@ class Tracer:
         self.origin: int | None = None
         """That of the op whose gradient is being traced."""
         self.checkpoints: list[Checkpoint] = []
-        self.depth = 0
-        """How many checkpoints enclose the next op."""
+        self.enclosing: list[set[int]] = []
+        """For each checkpoint around the next op, the origins that it has been told to keep."""
+        self.blocks: dict[int, int] = {}
         self.marks: list[Mark] = []
         self.primals: set[Var] = set()
         """The values with respect to which something is differentiated."""
@@ -225,6 +226,7 @@ def trace(fn: Callable[..., object], args: Sequence[object], outputs: object = N
         tuple(tracer.checkpoints),
         tuple(tracer.marks),
         _differentiated(tracer),
+        tracer.blocks,
     )
 
 

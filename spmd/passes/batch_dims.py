@@ -41,7 +41,8 @@ class Coupling(SpmdError):
 def looped_steps(program: Program) -> dict[Operation, Cut | None]:
     """The steps that run for each micro-batch. Those with no cut do the same each time."""
     batch = _BatchDims(program)
-    recomputed = {step.origin for step in program.operations if step.scope.phase == "recompute"}
+    unkept = {step.origin for step in program.operations if step.scope.phase == "recompute"}
+    unkept |= program.blocks.keys()
     uses: dict[Arg, set[_Use]] = defaultdict(set)
     for output in program.outputs:
         uses[output.value].add("after")
@@ -64,7 +65,7 @@ def looped_steps(program: Program) -> dict[Operation, Cut | None]:
         ):
             looped[step] = cut
             needs = ["inside" if dim is None else dim for dim in cut.args]
-        elif not cut and step.origin in recomputed and set().union(*wanted) == {"inside"}:
+        elif not cut and step.origin in unkept and set().union(*wanted) == {"inside"}:
             looped[step] = None  # it was not to be kept
             needs = ["inside"] * len(step.args)
         else:

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from spmd.cost.liveness import lifetimes
 from spmd.ir.graph import Graph, Invoke
-from spmd.ir.instructions import Executable, Free, Instruction
-from spmd.ir.values import Var
+from spmd.ir.instructions import Executable, Free, Instruction, released
+from spmd.ir.values import Arg, Var
 
 _Step: TypeAlias = Instruction | Invoke[Instruction]
 
@@ -18,7 +18,7 @@ def insert_frees(executable: Executable) -> Executable:
     """What all micro-batches read is freed when the update starts."""
     graph, fragments, freer = executable.graph, executable.fragments, _Freer()
     owners = [fragment for fragment in fragments for _ in fragment.instructions]
-    kept = {*graph.params, *graph.results} - executable.donated
+    kept = ({*graph.params, *graph.results} - executable.donated) | set(_taken_over(graph))
     homes = {param.var: param.submesh for param in executable.params}
     dying: dict[int, list[Var]] = defaultdict(list)
     after_loop: dict[int, list[Var]] = defaultdict(list)
@@ -40,6 +40,19 @@ def insert_frees(executable: Executable) -> Executable:
         rewritten.append(replace(fragment, instructions=tuple(steps)))
         start += len(fragment.instructions)
     return replace(executable, fragments=tuple(rewritten))
+
+
+def _taken_over(graph: Graph[Instruction]) -> Iterator[Arg]:
+    """The buffers that an instruction already gives to its result."""
+    positions: dict[Graph[Instruction], list[int]] = {}
+    for step in graph.steps:
+        if isinstance(step, Invoke):
+            if step.body not in positions:
+                inside = set(_taken_over(step.body))
+                positions[step.body] = [at for at, param in enumerate(step.body.params) if param in inside]
+            yield from map(step.args.__getitem__, positions[step.body])
+        else:
+            yield from released(step, step.args)
 
 
 class _Freer:

@@ -208,7 +208,7 @@ class _SubmeshEmitter(_Emitter):
     def emit_part(self, part: Part, steps: Iterable[Step]) -> _Instructions:
         """The list that is returned may still grow: by what the loop or the outputs need."""
         self.instructions = []
-        hoisting = part.looped and self._context.graph.program.settings.microbatches > 1
+        hoisting = part.looped and self._context.graph.program.loops
         for value in self._values.values():
             if value.regathered:
                 del value.buffers[1:]

@@ -6,7 +6,7 @@ from itertools import repeat
 from math import gcd
 from typing import NamedTuple
 
-from spmd.ir.nodes import Accumulate, Apply, Microbatched, Operation, Stack, Take, identity, passage, rewired
+from spmd.ir.nodes import Accumulate, Apply, Microbatched, Operation, Pin, Stack, Take, identity, passage, rewired
 from spmd.ir.program import Program
 from spmd.ir.tasks import Part
 from spmd.ir.values import Arg, Literal, Var
@@ -28,7 +28,7 @@ _SAME = "max"
 
 def split_microbatches(program: Program) -> Program:
     """The loop stands once, on tensors of one micro-batch's size."""
-    if program.settings.microbatches == 1:
+    if not program.loops:
         return program
     program = decompose(program)
     loop = _Loop(program)
@@ -66,7 +66,7 @@ class _Loop:
         """Each looped step, with those that follow it at once so that its result need not be kept."""
         self.after: list[Operation] = []
         self._count, self._stages = program.settings.microbatches, program.stages
-        self._looped = looped_steps(program)
+        self._looped, self._blocks = looped_steps(program), program.blocks
         sizes = {step.call.sizes[cut.factor] or 0 for step, cut in self._looped.items() if cut}
         self._rows = gcd(*sizes) // self._count
         self._reads = Counter([arg for step in (*program.operations, *program.outputs) for arg in step.args])
@@ -152,7 +152,10 @@ class _Loop:
         return Literal(cut_spec(literal.spec, dim, self._count), literal.number)
 
     def _passes_partial_sums(self, step: Operation) -> bool:
-        """Whether to accumulate after this step: a widening cast, a sum of two gradients, a transposition."""
+        """Whether to accumulate after this step: a widening cast, a sum of two gradients, a transposition.
+
+        In a program of blocks it is whatever linear step the backward pass of a block has.
+        """
         shares = list(map(self._shares.get, step.variables))
         if (
             not shares
@@ -162,12 +165,17 @@ class _Loop:
             return False
         signature = step.call.signature
         read = {at for at, arg in enumerate(step.args) if arg is not None and at not in signature.shape_only}
+        linear = any(read == set(signature.linear[group]) for group in passable(step.call))
+        if len(read) != len(shares) or len(step.results) != 1:
+            return False
+        if any(self._reads[var] > 1 for var in step.variables):
+            return False
+        if self._blocks:
+            in_block = step.scope.phase == "backward" and step.origin in self._blocks
+            return in_block and (linear or isinstance(step, Pin))
         return (
-            any(read == set(signature.linear[group]) for group in passable(step.call))
-            and len(read) == len(shares)
-            and all(self._reads[var] == 1 for var in step.variables)
+            linear
             and len({share.stage for share in shares if share}) == 1
-            and len(step.results) == 1
             and volume(step.results[0].spec.shape) <= max(volume(var.spec.shape) for var in step.variables)
         )
 

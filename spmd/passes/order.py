@@ -38,14 +38,14 @@ REWRITES: list[Callable[[Program], Program]] = [
     bundle_reductions,
 ]
 """Each returns its very argument if it finds nothing to do. What it does is kept only where that pays."""
-GRAPH_PASSES: list[Callable[[Program], Program]] = [
+PARTING_PASSES: list[Callable[[Program], Program]] = [
     assign_stages,
     recompute,
     drop_dead_code,
     split_microbatches,
     partition,
-    outline,
 ]
+GRAPH_PASSES = [*PARTING_PASSES, outline]
 INSTRUCTION_PASSES: list[Callable[[Executable], Executable]] = [
     insert_frees,
     reuse_donated,
@@ -63,7 +63,10 @@ def run_graph_passes(program: Program) -> Program:
 
 def to_instructions(graph: DistinctGraph, prices: Prices, decision: Decision) -> Executable:
     """What comes after."""
-    executable = lower(graph, prices, decision)
+    return run_instruction_passes(lower(graph, prices, decision))
+
+
+def run_instruction_passes(executable: Executable) -> Executable:
     for rewrite in INSTRUCTION_PASSES:
         executable = rewrite(executable)
     return executable

@@ -14,13 +14,13 @@ from spmd.ir.tasks import LOOP, Part, TaskPhase
 from spmd.ir.values import Var
 from spmd.mesh.blocks import volume
 from spmd.mesh.errors import SpmdError
+from spmd.rules.signature import factors_of
 
 from .dead_code import leading_to
 
 
 def partition(program: Program) -> Program:
-    settings = program.settings
-    if settings.stages == 1 and settings.microbatches == 1:
+    if program.settings.stages == 1 and not program.loops:
         return program
     looped = _looped(program)
     builder = _Builder(program, set(looped))
@@ -32,7 +32,7 @@ def partition(program: Program) -> Program:
 
 def _looped(program: Program) -> Sequence[Operation]:
     """Without micro-batches, the loop is what leads to a gradient or to a stage's FLOPs."""
-    if program.settings.microbatches > 1:
+    if program.loops:
         return next(program.operations[span] for part, span in program.spans() if part.looped)
 
     def is_goal(step: Operation) -> bool:
@@ -87,11 +87,11 @@ def _is_weight_gradient(step: Operation) -> bool:
     """Whether it has FLOPs, and gives only sums over the micro-batches, for which no other stage waits."""
     if not (isinstance(step, Apply) and step.microbatched and step.call.signature.flops):
         return False
-    return step.call.outputs == step.microbatched.whole.outputs
+    return all(step.microbatched.factor not in factors_of(dims) for dims in step.call.signature.outputs)
 
 
 @lru_cache(maxsize=4096)
-def _order(part: Part) -> tuple[int, int, int]:
+def part_order(part: Part) -> tuple[int, int, int]:
     """Sorts the parts as they would run for a single micro-batch."""
     phase = ("prepare", *LOOP, "update").index(part.phase)
     return phase, part.round, -part.stage if part.phase in ("backward", "weight") else part.stage
@@ -121,7 +121,7 @@ class _Builder:
 
     def add_loop(self, placed: dict[Operation, Part]) -> None:
         self._places.update((var, place) for step, place in placed.items() for var in step.results)
-        for step, place in sorted(placed.items(), key=lambda entry: _order(entry[1])):
+        for step, place in sorted(placed.items(), key=lambda entry: part_order(entry[1])):
             self._add(step, place)
 
     def add_update(self) -> None:
@@ -168,7 +168,7 @@ class _Builder:
         places = {Part(stage, phase) for phase, count in counts.items() for stage in range(count)}
         return [
             (place, self._steps[place] + self._sends[place])
-            for place in sorted(places | self._steps.keys(), key=_order)
+            for place in sorted(places | self._steps.keys(), key=part_order)
         ]
 
     def _submesh_for(self, step: Operation) -> int | None:

@@ -50,7 +50,7 @@ def _with_copies(steps: Sequence[Operation], regions: dict[int, _Region]) -> Ite
             if read := [arg for arg in step.args if dropped.get(arg) == region]:
                 wanted.update(read)
                 readers[step] = region
-        elif not (isinstance(step, Apply) and region.checkpoint.keeps(step.call)):
+        elif not _is_kept(step, region.checkpoint):
             members[region].append(step)
             dropped.update(dict.fromkeys(step.results, region))
     copies: dict[_Region, dict[Var, Var]] = {}
@@ -61,6 +61,10 @@ def _with_copies(steps: Sequence[Operation], regions: dict[int, _Region]) -> Ite
                 yield from _copied(members[region], wanted, copies[region])
             step = rewired(step, copies[region])
         yield step
+
+
+def _is_kept(step: Operation, checkpoint: Checkpoint) -> bool:
+    return step.origin in checkpoint.kept or (isinstance(step, Apply) and checkpoint.keeps(step.call))
 
 
 def _copied(members: Sequence[Operation], wanted: set[Arg], copies: dict[Var, Var]) -> Iterator[Operation]:

@@ -52,7 +52,7 @@ def plan(
     microbatches: into how many pieces to cut dim 0 of the arguments in `batch_argnums`, by default the last.
     pipeline: a `Pipeline`. No spec names its mesh dim.
     """
-    with _without_collections():
+    with without_collections():
         reference = Reference(fn, trace(fn, args, outputs))
         program = configured(reference.program, mesh, donate, microbatches, batch_argnums, pipeline)
         prices = _prices(program, hardware)
@@ -114,7 +114,7 @@ def search(
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """A plan is many small objects that all stay alive, so looking for garbage among them only costs time."""
     enabled = gc.isenabled()
     gc.disable()

@@ -97,4 +97,5 @@ def _path(frame: FrameType | None) -> str:
 
 @cache
 def _is_library(package: str | None) -> bool:
-    return str(package).partition(".")[0] in ("spmd", "numpy")
+    """The models of jobs are programs like a user's."""
+    return package != "spmd.jobs" and str(package).partition(".")[0] in ("spmd", "numpy")

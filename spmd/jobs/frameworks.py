@@ -1,0 +1,72 @@
+"""What each framework keeps, fuses and overlaps. docs/jobs.md says where its source does so."""
+
+from typing import Literal, NamedTuple
+
+from spmd.cost.software import ATTENTION_KERNELS, Overlap, Software
+
+from .job import Job
+
+
+class Framework(NamedTuple):
+    joint_products: bool = False
+    """Whether queries, keys and values come from one matmul, as do the gate and its input."""
+    fused_kernels: bool = False
+    """Whether activations, rotations and dropout with its residual are one kernel each."""
+    fused_loss: bool = False
+    """Whether the cross-entropy is one kernel on 16-bit logits, if the norms are fused too."""
+    gradient_buffer: bool = False
+    """Whether the gradients have their memory all through the step, and matmuls add to it directly."""
+    regathers_sequence: bool = False
+    """Whether sequence parallelism keeps a matmul's input cut, and gathers it again for the backward pass."""
+    selective: Literal["attention", "alternate_matmuls"] = "attention"
+    """What selective recomputation repeats: the attention alone, or all but it and every other matmul."""
+    replays_whole_layers: bool = True
+    """Whether full recomputation goes on after the last value that the backward pass needs."""
+    root_unit: bool = False
+    """Whether the embedding and the head are one FSDP unit, which stays gathered through both passes."""
+    pipelines_stay_gathered: bool = False
+    """Whether ZeRO-3 in a pipeline gathers weights and reduces gradients only once a step."""
+    transposed_float8: bool = False
+    """Whether each float8 weight has a transposed copy for the backward pass."""
+    fused_optimizer: bool = True
+    """If not, Adam makes its denominators for all weights at once, while all gradients are still there."""
+
+
+FRAMEWORKS: dict[str | None, Framework] = {
+    None: Framework(joint_products=True, fused_kernels=True, gradient_buffer=True, regathers_sequence=True),
+    "megatron": Framework(
+        joint_products=True,
+        fused_kernels=True,
+        fused_loss=True,
+        gradient_buffer=True,
+        regathers_sequence=True,
+        transposed_float8=True,
+    ),
+    "torchtitan": Framework(selective="alternate_matmuls", pipelines_stay_gathered=True),
+    "transformers": Framework(replays_whole_layers=False, root_unit=True, fused_optimizer=False),
+}
+
+
+def framework_of(job: Job) -> Framework:
+    """With the job's switches. A compiler fuses what it can, and drops what nothing reads."""
+    framework = FRAMEWORKS[job.framework]
+    if job.compile:
+        return framework._replace(fused_kernels=True, fused_loss=True, replays_whole_layers=False)
+    return framework._replace(fused_loss=framework.fused_loss and job.fused_norms)
+
+
+def software_of(job: Job) -> Software:
+    """The names are those of the functions in this package that stand for one kernel."""
+    framework = framework_of(job)
+    fused = {"adam": framework.fused_optimizer, "masked_softmax": job.attention == "fused_softmax"}
+    fused |= {"activate": framework.fused_kernels}
+    overlap: list[Overlap] = ["sends"]
+    overlap += ["gathers", "reductions"] if job.overlap_dp else []
+    overlap += ["matmuls"] if job.overlap_tp else []
+    return Software(
+        fuse=job.compile,
+        fused=frozenset(name for name, is_fused in fused.items() if is_fused),
+        attention=next((kernel for kernel in ATTENTION_KERNELS if kernel == job.attention), "flash2"),
+        overlap=frozenset(overlap),
+        eager=True,
+    )
