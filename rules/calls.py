@@ -44,7 +44,7 @@ class Call:
 
     @property
     def flops_dtype(self) -> DType:
-        """The dtype at whose rate it computes: that of its first two factors if alike, or else its result's."""
+        """The dtype at whose rate it computes: its first two factors' if alike, or else its result's."""
         given = [spec.dtype for spec in self.inputs if spec][:2]
         return given[0] if len(set(given)) == 1 or all(map(is_float8, given)) else self.outputs[0].dtype
 

@@ -30,6 +30,7 @@ if _TYPE_CHECKING:
     from spmd.ir.annotations import checkpoint, next_stage
     from spmd.ir.gradients import grad, value_and_grad, vjp
     from spmd.ir.settings import Pipeline
+    from spmd.jobs.estimates import estimate
     from spmd.planning.planners import plan, search
     from spmd.rules.ops.draws import uniform
     from spmd.tensor.registration import register_op
@@ -40,6 +41,7 @@ _LAZY = {
     "Pipeline": "ir.settings",
     "check": "checking.checks",
     "checkpoint": "ir.annotations",
+    "estimate": "jobs.estimates",
     "export_layouts": "interop.layouts",
     "from_onnx": "interop.onnx.importing",
     "from_torch": "interop.torch.importing",
@@ -74,6 +76,7 @@ __all__ = [
     "TensorSpec",
     "check",
     "checkpoint",
+    "estimate",
     "export_layouts",
     "from_onnx",
     "from_torch",

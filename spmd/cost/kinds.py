@@ -1,20 +1,18 @@
 """What each buffer of a plan holds. It follows from the program's structure, and never from a name."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from spmd.ir.graph import Graph, Invoke
 from spmd.ir.instructions import Compute, Executable, Instruction, Start
-from spmd.ir.program import Program
 from spmd.ir.values import Arg, Var
 from spmd.mesh.blocks import volume
 from spmd.mesh.spec import block_bytes
 
-from .sources import Kind, made_of, source_kinds
+from .sources import Kind, made_of
 
 
-def buffer_kinds(program: Program, executable: Executable) -> dict[Var, Kind]:
+def buffer_kinds(sources: Sequence[Kind], executable: Executable) -> dict[Var, Kind]:
     """Of every buffer, also those inside bodies. A body is read once for all uses on the same kinds."""
-    sources = source_kinds(program)
     flow = _Flow({param.var: sources[param.number] for param in executable.params})
     flow.spread(executable.graph)
     flow.find_activation_gradients(executable.graph)

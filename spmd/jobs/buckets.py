@@ -48,9 +48,11 @@ class Bucket:
         )
         return tensors
 
-    def scatter(self, gradients: Sequence[Tensor], dtype: str, copying: bool) -> Tensor:
+    def scatter(self, gradients: Sequence[Tensor], dtype: str) -> Tensor:
         """This rank's shard of the gradients, not yet reduced between the copies of hybrid sharding."""
-        flat = self.pack(gradients, dtype, copying)
+        if self.ranks.tp and not self.parts:  # some are still partial over tp
+            gradients = [self.ranks.pin(gradient, partial=self.replicas) for gradient in gradients]
+        flat = self.pack(gradients, dtype, copying=True)
         return self.ranks.pin(flat, self.parts, self.shards, partial=without(self.replicas, self.shards))
 
     def pack(self, tensors: Sequence[Tensor], dtype: str, copying: bool = False) -> Tensor:
@@ -85,5 +87,7 @@ def buckets_of(
             parts, replicas = ranks.ep, without(ranks.data + ranks.tp, ranks.ep)
             shards = without(ranks.shard + ranks.tp, ranks.ep) if zero else ()
         dtype = FORWARD_FLOAT8 if narrow else precision.compute
-        buckets[f"{kind}_float8" if narrow else kind] = Bucket(tuple(own), ranks, dtype, parts, replicas, shards)
+        buckets[f"{kind}_float8" if narrow else kind] = Bucket(
+            tuple(own), ranks, dtype, parts, replicas, shards
+        )
     return buckets

@@ -91,7 +91,11 @@ _PACK = Op(
     ],
 )
 _UNPACK = Op(
-    "unpack", _unpack, _unpack_rule, [sample("f32[4,13]", sizes=[4, 3, 5, 8], ndims=[2, 2], cuts=[0, 1])], listed=True
+    "unpack",
+    _unpack,
+    _unpack_rule,
+    [sample("f32[4,13]", sizes=[4, 3, 5, 8], ndims=[2, 2], cuts=[0, 1])],
+    listed=True,
 )
 pack, unpack = op_function(_PACK), op_function(_UNPACK)
 """They copy, as FSDP2 does into and out of its collectives' buffers."""

@@ -27,7 +27,7 @@ class _Product:
 
     def __init__(self, rows: Sequence[int], inputs: Sequence[int], outputs: Sequence[Sequence[int]]) -> None:
         common = gcd(*[sizes[0] for sizes in outputs])
-        self.inputs: list[Dim] = [("k",), ("j",)][: len(inputs)]
+        self.inputs: list[Dim] = [(name,) for name in "kj"[: len(inputs)]]
         self.outputs: list[list[Dim]] = []
         self.sizes = {"n": common}
         for index, (first, *rest) in enumerate(outputs):
@@ -42,7 +42,12 @@ class _Product:
 
     def signature(self, inputs: list[list[Dim]], outputs: list[list[Dim]], dtype: DTypeName) -> Signature:
         return signature(
-            inputs, outputs, whole=self.whole, sizes=self.sizes, dtypes=[dtype] * len(outputs), flops=self.flops
+            inputs,
+            outputs,
+            whole=self.whole,
+            sizes=self.sizes,
+            dtypes=[dtype] * len(outputs),
+            flops=self.flops,
         )
 
 
@@ -65,7 +70,9 @@ def _linear(
 
 def _input_rule(*pairs: TensorSpec, dtype: DTypeName) -> Signature:
     gradient, weight = pairs[:2]
-    product = _Product(gradient.sizes[:2], weight.sizes[gradient.ndim - 2 :], [g.sizes[2:] for g in pairs[::2]])
+    product = _Product(
+        gradient.sizes[:2], weight.sizes[gradient.ndim - 2 :], [g.sizes[2:] for g in pairs[::2]]
+    )
     operands = [dims for pair in zip(product.ys, product.weights, strict=True) for dims in pair]
     return product.signature(operands, [product.x], dtype)
 
@@ -83,7 +90,9 @@ def _weight_rule(x: TensorSpec, *gradients: TensorSpec, dtype: DTypeName) -> Sig
 
 def _weight_gradients(x: Array, /, *gradients: Array, dtype: DTypeName) -> tuple[Array, ...]:
     """The gradients of linear's weights, from those of its products."""
-    return tuple([np.tensordot(wide(g), wide(x), ((0, 1), (0, 1))).astype(as_dtype(dtype)) for g in gradients])
+    return tuple(
+        [np.tensordot(wide(g), wide(x), ((0, 1), (0, 1))).astype(as_dtype(dtype)) for g in gradients]
+    )
 
 
 linear = op_function(

@@ -64,7 +64,9 @@ class Linears:
 
         def forward(table: Tensor) -> Forward:
             def backward(g: Tensor) -> list[Tensor]:
-                rows = ops.embedding_grad(ids, table, cast(self.across_tp(g) if cut else g, self._weight_gradients))
+                rows = ops.embedding_grad(
+                    ids, table, cast(self.across_tp(g) if cut else g, self._weight_gradients)
+                )
                 return [ranks.pin(rows, ranks.tp, partial=ranks.data) if cut else rows]
 
             return [self.between_layers(ops.embedding(ids, table))], backward
@@ -100,7 +102,9 @@ class Linears:
         with self.saved():
             rows = both_ways(rows, back, by_expert)
         total = ops.combine_tokens(rows, chosen, num_experts=count)
-        return both_ways(both_ways(total, _unchanged, by_token).sum(3).reshape(x.shape), self._reduced, by_token)
+        return both_ways(
+            both_ways(total, _unchanged, by_token).sum(3).reshape(x.shape), self._reduced, by_token
+        )
 
     def _grouped_product(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         return ops.grouped_matmul(rows, weights, counts, transpose_y=True)
@@ -110,7 +114,14 @@ class Linears:
             return self.between_layers(x)
 
     def _products(
-        self, x: Tensor, w: Weights, names: Sequence[str], take: Pin, give_back: Pin, give: Pin, take_back: Pin
+        self,
+        x: Tensor,
+        w: Weights,
+        names: Sequence[str],
+        take: Pin,
+        give_back: Pin,
+        give: Pin,
+        take_back: Pin,
     ) -> list[Tensor]:
         """`take` pins x and `give` the products. `take_back` and `give_back` pin their gradients."""
         weights = [w[name] for name in names]
@@ -131,10 +142,16 @@ class Linears:
             def backward(*incoming: Tensor) -> list[Tensor]:
                 gs = [take_back(cast(g, BACKWARD_FLOAT8) if narrow else g) for g in incoming]
                 again = take(own) if self.framework.regathers_sequence else whole
-                factors = [own if copy is None else copy for own, copy in zip(weights, transposed, strict=True)]
-                pairs = [[t for pair in zip(gs[at], factors[at], strict=True) for t in pair] for at in kernels]
+                factors = [
+                    own if copy is None else copy for own, copy in zip(weights, transposed, strict=True)
+                ]
+                pairs = [
+                    [t for pair in zip(gs[at], factors[at], strict=True) for t in pair] for at in kernels
+                ]
                 for_x = give_back(reduce(add, [linear_input_grad(*pair, dtype=dtype) for pair in pairs]))
-                for_weights = [linear_weight_grad(again, *gs[at], dtype=self._weight_gradients) for at in kernels]
+                for_weights = [
+                    linear_weight_grad(again, *gs[at], dtype=self._weight_gradients) for at in kernels
+                ]
                 for_biases = [g.sum((0, 1)) for g in incoming if biases]
                 return [for_x, *[g for own in for_weights for g in own], *for_biases]
 

@@ -35,7 +35,9 @@ def embedding(nn: Modules, model: Architecture, w: Weights, tokens: Tensor, posi
     return dropout(x, model.dropout.embedding)
 
 
-def decoder_layer(nn: Modules, model: Architecture, layer: Layer, w: Weights, x: Tensor, at: Tables) -> Tensor:
+def decoder_layer(
+    nn: Modules, model: Architecture, layer: Layer, w: Weights, x: Tensor, at: Tables
+) -> Tensor:
     h = nn.norm(x, w, "attention_norm")
     q, k, v = latent_heads(nn, model, w, h, at) if model.latent else heads(nn, model, w, h, at)
     h = nn.row(nn.attend(q, k, v, layer.window, at.mask), w, "o")
@@ -63,7 +65,7 @@ def heads(nn: Modules, model: Architecture, w: Weights, x: Tensor, at: Tables) -
 def latent_heads(nn: Modules, model: Architecture, w: Weights, x: Tensor, at: Tables) -> list[Tensor]:
     latent, shared = nn.replicated(x, w, "kv_down", "k_rotary")
     if "q_down" in w:
-        x = nn.norm(*nn.replicated(x, w, "q_down"), w=w, name="q_norm", epsilon=LATENT_EPSILON)
+        x = nn.norm(nn.replicated(x, w, "q_down")[0], w, "q_norm", LATENT_EPSILON)
     (q,) = nn.column(x, w, "q")
     k, v = nn.column(nn.norm(latent, w, "kv_norm", LATENT_EPSILON), w, "k", "v")
     shared = nn.for_each_head(nn.rotate(shared[:, :, None], at.cos, at.sin), model.heads)
@@ -86,11 +88,11 @@ def mlp(nn: Modules, w: Weights, x: Tensor) -> Tensor:
 
 
 def mixture(nn: Modules, experts: Experts, w: Weights, x: Tensor) -> Tensor:
-    logits = cast(*nn.replicated(x, w, "router"), dtype=nn.precision.master)
+    logits = cast(nn.replicated(x, w, "router")[0], nn.precision.master)
     scores = ops.softmax(logits) if experts.scoring == "softmax" else ops.sigmoid(logits)
     shares, chosen = ops.topk(in_best_groups(experts, scores), k=experts.per_token)
     if experts.normalized:
-        shares = shares / shares.sum(-1, keepdims=True)
+        shares = shares / ops.sum(shares, axis=-1, keepdim=True)
     y = nn.experts(x, chosen, cast(shares * experts.scale, x.dtype), w, nn.activation)
     return y + mlp(nn, w, x) if experts.shared else y
 
@@ -100,6 +102,6 @@ def in_best_groups(experts: Experts, scores: Tensor) -> Tensor:
     if experts.groups_per_token >= experts.groups:
         return scores
     grouped = scores.reshape(*scores.shape[:2], experts.groups, -1)
-    merit = ops.topk(grouped, k=min(2, grouped.shape[-1]))[0].sum(-1, keepdims=True)
-    least = ops.topk(merit, k=experts.groups_per_token, axis=2)[0].min(2, keepdims=True)
+    merit = ops.sum(ops.topk(grouped, k=min(2, grouped.shape[-1]))[0], axis=-1, keepdim=True)
+    least = ops.min(ops.topk(merit, k=experts.groups_per_token, axis=2)[0], axis=2, keepdim=True)
     return np.where(merit >= least, grouped, 0).reshape(scores.shape)

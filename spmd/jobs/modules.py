@@ -38,7 +38,9 @@ class Modules(Linears):
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Turns the two halves of each head against each other."""
         if self.framework.fused_kernels:
-            return ops.fused_rotary_position_embedding(x, None, None, sin, cos, use_neox_rotary_style=False)[0]
+            return ops.fused_rotary_position_embedding(x, None, None, sin, cos, use_neox_rotary_style=False)[
+                0
+            ]
         first, second = np.split(x, 2, axis=-1)
         return x * cos + np.concatenate([-second, first], axis=-1) * sin
 

@@ -1,13 +1,18 @@
 """From a job to its executable, which no hardware changes, and to its plan."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 
-from spmd.cost.hardware import Hardware
+from spmd.cost.kinds import buffer_kinds
 from spmd.cost.pricing import Prices
+from spmd.cost.sources import Kind
 from spmd.ir.instructions import Executable
+from spmd.ir.program import Program
 from spmd.ir.settings import Pipeline, Settings
 from spmd.ir.tracing import trace
+from spmd.ir.values import Var
 from spmd.planning.blocks import plan_blocks
 from spmd.planning.plans import Plan, Reference
 from spmd.planning.settings import configured
@@ -39,15 +44,42 @@ def build_executable(job: Job, precision: Precision) -> Executable:
     return plan_blocks(short, stages, settings, preallocated=framework_of(job).gradient_buffer)
 
 
-def prices_of(job: Job, executable: Executable, hardware: Hardware) -> Prices:
-    settings = executable.settings
-    assert settings.mesh
-    return Prices(settings.mesh, hardware, settings.along, software_of(job))
+class JobPlan(Plan):
+    """The plan of a job's step. All its layers are traced only when it is run, checked or listed."""
 
+    def __init__(self, job: Job, precision: Precision, executable: Executable | None = None) -> None:
+        """`executable` is that of a job which differs in nothing but its hardware."""
+        self._job, self._precision, self.name = job, precision, "step"
+        executable = executable or build_executable(job, precision)
+        mesh, along = executable.settings.mesh, executable.settings.along
+        assert mesh
+        self._adopt(executable, Prices(mesh, job.hardware, along, software_of(job)))
 
-def plan_of(job: Job, executable: Executable, precision: Precision) -> Plan:
-    """Its reference is a trace of the step with all its layers."""
-    training = Training(job, job.architecture.layers, Ranks(job, job.pp), precision)
-    written = trace(training.step, training.arguments())
-    program = replace(written, settings=executable.settings)
-    return Plan(Reference(training.step, written), program, executable, prices_of(job, executable, job.hardware))
+    @cached_property
+    def reference(self) -> Reference:  # type: ignore[override]
+        job = self._job
+        training = Training(job, job.architecture.layers, Ranks(job, job.pp), self._precision)
+        return Reference(training.step, trace(training.step, training.arguments()))
+
+    @cached_property
+    def program(self) -> Program:  # type: ignore[override]
+        return replace(self.reference.program, settings=self.executable.settings)
+
+    @cached_property
+    def peak_memory(self) -> int:
+        return self._memory.peak
+
+    @cached_property
+    def _kinds(self) -> Mapping[Var, Kind]:
+        """Below ZeRO-3 the masters are the optimizer's, and the weights are made of them before the loop."""
+        executable = self.executable
+        count = len(executable.settings.donations) // len(DONATE)
+        sources: list[Kind] = ["weights" if self._job.zero == 3 else "optimizer"] * count
+        sources += ["optimizer"] * (2 * count)
+        sources += ["activations"] * (executable.params[-1].number + 1 - len(sources))
+        kinds = buffer_kinds(sources, executable)
+        prepared = (
+            step for f in executable.fragments if f.part.phase == "prepare" for step in f.instructions
+        )
+        kinds |= {var: "weights" for step in prepared for var in step.results if kinds[var] != "gradients"}
+        return kinds

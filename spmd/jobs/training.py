@@ -32,7 +32,7 @@ BATCH = 3
 
 
 class Training:
-    """The step of a job, for a model with these `layers`. Its blocks are those, the embedding and the head."""
+    """The step of a job whose model has these `layers`. Its blocks are those, the embedding and the head."""
 
     def __init__(self, job: Job, layers: Sequence[Layer], ranks: Ranks, precision: Precision) -> None:
         self.job, self.layers, self.ranks, self.precision = job, layers, ranks, precision
@@ -74,7 +74,10 @@ class Training:
         self, weights: State, means: State, squares: State, batch: Tensors, tables: Tensors, rate: Tensor
     ) -> tuple[object, ...]:
         """The loss, and the state after a step of Adam. The bias correction is folded into `rate`."""
-        ready = [{} if self.regathers else self._gather(own, w) for own, w in zip(self.blocks, weights, strict=True)]
+        ready = [
+            {} if self.regathers else self._gather(own, w)
+            for own, w in zip(self.blocks, weights, strict=True)
+        ]
         primals = weights if self.scatters else ready
         loss, gradients = value_and_grad(self.loss)(primals, ready, batch, tables)
         gradients = [self._reduce(number, own) for number, own in enumerate(gradients)]
@@ -141,24 +144,32 @@ class Training:
         return {
             weight.name: tensor
             for name, bucket in buckets.items()
-            for weight, tensor in zip(bucket.weights, bucket.gather(masters[name], copying=False), strict=True)
+            for weight, tensor in zip(
+                bucket.weights, bucket.gather(masters[name], copying=False), strict=True
+            )
         }
 
     def _fetch(self, buckets: dict[str, Bucket], primals: Tensors, ready: Tensors) -> Tensors:
         """A block's weights for one micro-batch, whose gradients go where they are accumulated."""
         dtype = self.precision.gradient
         if not self.scatters:
-            accumulated = with_gradient(lambda *ws: (ws, lambda *gs: [cast(g, dtype) for g in gs]), *primals.values())
+            accumulated = with_gradient(
+                lambda *ws: (ws, lambda *gs: [cast(g, dtype) for g in gs]), *primals.values()
+            )
             return dict(zip(primals, accumulated, strict=True))
 
         def forward(bucket: Bucket, master: Tensor) -> Forward:
-            tensors = [ready[w.name] for w in bucket.weights] if ready else bucket.gather(master, copying=True)
-            return tensors, lambda *gradients: [bucket.scatter(gradients, dtype, copying=True)]
+            tensors = (
+                [ready[w.name] for w in bucket.weights] if ready else bucket.gather(master, copying=True)
+            )
+            return tensors, lambda *gradients: [bucket.scatter(gradients, dtype)]
 
         return {
             weight.name: tensor
             for name, bucket in buckets.items()
-            for weight, tensor in zip(bucket.weights, with_gradient(partial(forward, bucket), primals[name]), strict=True)
+            for weight, tensor in zip(
+                bucket.weights, with_gradient(partial(forward, bucket), primals[name]), strict=True
+            )
         }
 
     def _handed_on(self, name: str, w: Tensors) -> Tensor:
@@ -177,7 +188,9 @@ class Training:
         with block(number):
             for name, bucket in self.blocks[number].items():
                 own = [] if self.scatters else [gradients[weight.name] for weight in bucket.weights]
-                reduced[name] = bucket.reduce(bucket.pack(own, self.precision.gradient) if own else gradients[name])
+                reduced[name] = bucket.reduce(
+                    bucket.pack(own, self.precision.gradient) if own else gradients[name]
+                )
         return reduced
 
     def _table_specs(self) -> Iterator[tuple[str, TensorSpec]]:

@@ -6,7 +6,18 @@ from itertools import repeat
 from math import gcd
 from typing import NamedTuple
 
-from spmd.ir.nodes import Accumulate, Apply, Microbatched, Operation, Pin, Stack, Take, identity, passage, rewired
+from spmd.ir.nodes import (
+    Accumulate,
+    Apply,
+    Microbatched,
+    Operation,
+    Pin,
+    Stack,
+    Take,
+    identity,
+    passage,
+    rewired,
+)
 from spmd.ir.program import Program
 from spmd.ir.tasks import Part
 from spmd.ir.values import Arg, Literal, Var

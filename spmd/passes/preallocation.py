@@ -35,6 +35,8 @@ def preallocate(executable: Executable) -> Executable:
 def _zeros_for(accumulation: Compute) -> Compute:
     (total,), (buffer,) = accumulation.node.results, accumulation.results
     like = Literal(total.spec, np.zeros((), total.spec.dtype))
-    node = Apply(bind(built_in("full_like"), [like.spec], {}), (like,), (Var(like.spec),), accumulation.node.scope)
+    node = Apply(
+        bind(built_in("full_like"), [like.spec], {}), (like,), (Var(like.spec),), accumulation.node.scope
+    )
     strategy = accumulation.strategy._replace(inputs=(buffer.spec.layout.with_partial(()),))
     return Compute(node, strategy, (like,), (Var(buffer.spec),))

@@ -100,7 +100,9 @@ def _bind_params(
 ) -> tuple[Binding, ...]:
     buffers: dict[tuple[int, int], Var] = {}
     for use, (number, _, var) in _for_each_use(short.params, uses):
-        use.buffers[var] = buffers.setdefault((inputs[use, number], settings.submesh(use.stage)), Var(var.spec))
+        use.buffers[var] = buffers.setdefault(
+            (inputs[use, number], settings.submesh(use.stage)), Var(var.spec)
+        )
     return tuple([Binding(*place, buffers[place]) for place in sorted(buffers)])
 
 
@@ -116,7 +118,9 @@ def _deal_seeds(short: Executable, uses: Sequence[_Use]) -> None:
     firsts = list(accumulate(draws, initial=0))
     for use, first in zip(uses, accumulate([draws[use.block] for use in uses], initial=0), strict=False):
         if shift := first - firsts[use.block]:
-            use.overrides = Overrides({}, {n: Seed(at + shift, False) for n, at in drawing[use.block].items()})
+            use.overrides = Overrides(
+                {}, {n: Seed(at + shift, False) for n, at in drawing[use.block].items()}
+            )
 
 
 class _Joiner:
@@ -148,7 +152,9 @@ class _Joiner:
             body, buffers = piece.body, use.buffers
             if body.steps:
                 results = tuple([Var(var.spec) for var in body.results])
-                steps.append(Invoke(body, tuple([buffers[var] for var in body.params]), results, use.overrides))
+                steps.append(
+                    Invoke(body, tuple([buffers[var] for var in body.params]), results, use.overrides)
+                )
                 buffers.update(zip(body.results, results, strict=True))
             for send in piece.sends:
                 sends += self._send(send, own, use)
@@ -183,7 +189,9 @@ def _pieces(short: Executable) -> dict[Part, _Piece]:
         made = {var for step in steps[part] for var in step.results}
         read = [arg for step in steps[part] for arg in step.args if isinstance(arg, Var)]
         taken[part] = [var for var in dict.fromkeys(read) if var not in made]
-    needed = {send.source for own in sends.values() for send in own}.union(short.graph.results, *taken.values())
+    needed = {send.source for own in sends.values() for send in own}.union(
+        short.graph.results, *taken.values()
+    )
     pieces = {}
     for part, own in steps.items():
         given = [var for step in own for var in step.results if var in needed]

@@ -9,6 +9,7 @@ from spmd.ir.instructions import Executable
 from spmd.ir.program import Program
 from spmd.ir.settings import Settings
 from spmd.passes import order
+from spmd.passes.lowering import lower
 from spmd.passes.preallocation import preallocate
 from spmd.passes.repetition import repeat_blocks
 from spmd.sharding.distinct import DistinctGraph
@@ -29,6 +30,6 @@ def plan_blocks(
     for rewrite in order.PARTING_PASSES:
         program = rewrite(program)
     graph, prices = DistinctGraph(program), Prices(short.settings.mesh, Hardware(), short.settings.along)
-    lowered = order.lower(graph, prices, follow_layouts(graph, prices.mesh))
+    lowered = lower(graph, prices, follow_layouts(graph, prices.mesh))
     lowered = preallocate(lowered) if preallocated else lowered
     return order.run_instruction_passes(repeat_blocks(program, lowered, stages, settings))

@@ -11,7 +11,7 @@ from spmd.cost.kinds import buffer_kinds
 from spmd.cost.memory import Memory
 from spmd.cost.peak import memory_by_kind
 from spmd.cost.pricing import Prices
-from spmd.cost.sources import Kind
+from spmd.cost.sources import Kind, source_kinds
 from spmd.cost.timeline import Breakdown, Timeline
 from spmd.ir.instructions import Binding, Executable
 from spmd.ir.nodes import Node
@@ -61,7 +61,11 @@ class Plan(Drawable):
         prices: Prices,
         gap: float | None = None,
     ) -> None:
-        self.reference, self.program, self.executable = reference, program, executable
+        self.reference, self.program, self.name = reference, program, program.name
+        self._adopt(executable, prices, gap)
+
+    def _adopt(self, executable: Executable, prices: Prices, gap: float | None = None) -> None:
+        self.executable = executable
         self.mesh = executable.settings.mesh_of(range(len(executable.settings.submeshes)))
         self.hardware = prices.hardware
         self.gap = gap
@@ -175,7 +179,7 @@ class Plan(Drawable):
         """Refuse a run whose blocks cannot fit in this machine's memory."""
         if self.peak_memory is not None:
             ranks = -(-self.mesh.size // current().size)
-            require_bytes(self.peak_memory * ranks, f"the blocks of {self.program.name} on {ranks:,} ranks")
+            require_bytes(self.peak_memory * ranks, f"the blocks of {self.name} on {ranks:,} ranks")
 
     def to_json(self) -> dict[str, Any]:
         """All that the views show, as plain data. `spmd plan FILE.json` draws it again."""
@@ -196,7 +200,7 @@ class Plan(Drawable):
         """The part of `to_json` whose size depends neither on the layers nor on the micro-batches."""
         return {
             "format": FORMAT,
-            "name": self.program.name,
+            "name": self.name,
             **mesh_json(self.mesh),
             "hardware": asdict(self.hardware),
             "bytes": self.bytes,
@@ -221,8 +225,8 @@ class Plan(Drawable):
     def to_trace(self) -> dict[str, object]:
         """The timeline as plain data in Chrome's trace format. Saved as JSON, it opens in Perfetto."""
         if self.time is None:
-            raise SpmdError(f"the times of {self.program.name} depend on an unknown dim; give it a size")
-        return chrome_trace(self.program.name, self.executable, self._timeline)
+            raise SpmdError(f"the times of {self.name} depend on an unknown dim; give it a size")
+        return chrome_trace(self.name, self.executable, self._timeline)
 
     @staticmethod
     def _ends_json(
@@ -258,7 +262,7 @@ class Plan(Drawable):
 
     @cached_property
     def _kinds(self) -> Mapping[Var, Kind]:
-        return buffer_kinds(self.program, self.executable)
+        return buffer_kinds(source_kinds(self.program), self.executable)
 
     @cached_property
     def _listing(self) -> Listing:
@@ -282,7 +286,7 @@ class Plan(Drawable):
 
     def __repr__(self) -> str:
         steps = sum(count for _, count in chain(*self._work))
-        return f"<plan of {self.program.name} on {self.mesh}: {steps:,} steps, {describe_bytes(self.bytes)}>"
+        return f"<plan of {self.name} on {self.mesh}: {steps:,} steps, {describe_bytes(self.bytes)}>"
 
 
 def mesh_json(mesh: ProcessMesh) -> dict[str, object]:

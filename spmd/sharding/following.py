@@ -35,9 +35,11 @@ def follow_layouts(graph: DistinctGraph, mesh: ProcessMesh) -> Decision:
 def _strategy(node: Node, mesh: ProcessMesh, layouts: dict[Arg, Layout], pins: dict[Arg, Pin]) -> Strategy:
     if isinstance(node, Apply):
         given: Operands = tuple(
-            [arg and arg.spec.with_layout(layouts.get(arg, arg.spec.layout), mesh) for arg in node.args]
+            [a.spec.with_layout(layouts.get(a, a.spec.layout), mesh) if a else None for a in node.args]
         )
-        wanted = tuple([pins[var].pinned if var in pins and _is_blank(node) else None for var in node.results])
+        wanted = tuple(
+            [pins[var].pinned if var in pins and _is_blank(node) else None for var in node.results]
+        )
         return _follow(node.call, mesh.shape, given, wanted)
     layout = node.pinned.layout if node.pinned else layouts[node.args[0]]
     if isinstance(node, Output) and not node.pinned:

@@ -1,0 +1,89 @@
+"""`estimate`: how long a job's step takes, and whether it fits."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from spmd.cost.hardware import Hardware
+from spmd.cost.sources import Kind
+from spmd.mesh.drawable import Drawable
+from spmd.planning.bottlenecks import Bottleneck, memory_bottleneck
+from spmd.planning.planners import without_collections
+
+from .headroom import usable_memory
+from .job import Job, read_job
+from .plans import JobPlan
+from .precision import Precision
+from .utilization import peak_flops, token_flops
+
+
+def estimate(model: object = None, **job: Any) -> "Estimate":
+    """Plan a training step of a Hugging Face config, and price it. docs/jobs.md has the keys of a job.
+
+    `spmd.estimate("config.json", sequence=8192, global_batch=128, dp=8, tp=8, zero=1)`
+    """
+    return estimate_job(read_job({"model": model, **job}))
+
+
+def estimate_job(job: Job) -> "Estimate":
+    with without_collections():
+        return Estimate(job, JobPlan(job, Precision.of(job)))
+
+
+class Estimate(Drawable):
+    """What `estimate` returns. Memory is that of the fullest GPU, in bytes."""
+
+    def __init__(self, record: Job, plan: JobPlan) -> None:
+        self.record, self.plan = record, plan
+        self.step_time = plan.nominal_time
+        """In seconds."""
+
+    @property
+    def job(self) -> dict[str, Any]:
+        """Every key, so that `estimate(**found.job)` gives the same."""
+        return self.record.to_keys()
+
+    @property
+    def parameters(self) -> int:
+        return self.record.architecture.parameters
+
+    @property
+    def tokens_per_gpu_second(self) -> float:
+        return self.record.global_batch * self.record.sequence / self.record.gpus / self.step_time
+
+    @property
+    def mfu(self) -> float:
+        """The share of the peak FLOPs that the model needs, without recomputation and masked attention."""
+        return self.tokens_per_gpu_second * token_flops(self.record) / peak_flops(self.record)
+
+    @property
+    def peak_memory(self) -> int:
+        """What is allocated, as `torch.cuda.max_memory_allocated` counts it."""
+        return self.plan.peak_memory
+
+    @property
+    def memory(self) -> dict[Kind, int]:
+        """`peak_memory` by kind: weights, gradients, optimizer, activations and buffers."""
+        return dict(self.plan.memory or {})
+
+    @property
+    def fits(self) -> bool:
+        """Whether `peak_memory` leaves room for CUDA, NCCL and the allocator."""
+        return self.peak_memory <= usable_memory(self.record)
+
+    @cached_property
+    def bottleneck(self) -> Bottleneck:
+        """Memory if the job does not fit, and otherwise what costs the most time."""
+        return (self.fits and self.plan.bottleneck) or memory_bottleneck(self.memory)
+
+    def on(self, hardware: Hardware) -> "Estimate":
+        """The same plan, priced on other hardware."""
+        job = replace(self.record, hardware=hardware)
+        return Estimate(job, JobPlan(job, Precision.of(job), self.plan.executable))
+
+    def __repr__(self) -> str:
+        verdict = "fits" if self.fits else "does not fit"
+        return (
+            f"<estimate on {self.plan.mesh}: {self.step_time:.3g} s a step, MFU {self.mfu:.0%}, "
+            f"{self.peak_memory / 2**30:.1f} GiB, {verdict}>"
+        )
