@@ -10,7 +10,7 @@ from spmd.mesh.drawable import Drawable
 from spmd.planning.bottlenecks import Bottleneck, memory_bottleneck
 from spmd.planning.planners import without_collections
 
-from .headroom import usable_memory
+from .headroom import overheads
 from .job import Job, read_job
 from .plans import JobPlan
 from .precision import Precision
@@ -67,9 +67,17 @@ class Estimate(Drawable):
         return dict(self.plan.memory or {})
 
     @property
+    def overheads(self) -> dict[str, int]:
+        """What CUDA, NCCL and the allocator take beside `peak_memory`."""
+        return overheads(self.record, self.memory)
+
+    @property
+    def needed_memory(self) -> int:
+        return self.peak_memory + sum(self.overheads.values())
+
+    @property
     def fits(self) -> bool:
-        """Whether `peak_memory` leaves room for CUDA, NCCL and the allocator."""
-        return self.peak_memory <= usable_memory(self.record)
+        return self.needed_memory <= self.record.hardware.memory
 
     @cached_property
     def bottleneck(self) -> Bottleneck:

@@ -14,6 +14,8 @@ class Framework(NamedTuple):
     """Whether activations, rotations and dropout with its residual are one kernel each."""
     fused_loss: bool = False
     """Whether the cross-entropy is one kernel on 16-bit logits, if the norms are fused too."""
+    gathers_logits: bool = False
+    """Whether each tensor-parallel rank takes the loss of the whole logits, which its caller still holds."""
     gradient_buffer: bool = False
     """Whether the gradients have their memory all through the step, and matmuls add to it directly."""
     regathers_sequence: bool = False
@@ -33,7 +35,7 @@ class Framework(NamedTuple):
 
 
 FRAMEWORKS: dict[str | None, Framework] = {
-    None: Framework(joint_products=True, fused_kernels=True, gradient_buffer=True, regathers_sequence=True),
+    None: Framework(joint_products=True, gathers_logits=True, gradient_buffer=True),
     "megatron": Framework(
         joint_products=True,
         fused_kernels=True,

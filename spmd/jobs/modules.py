@@ -9,7 +9,7 @@ from spmd.ir.gradients import with_gradient
 from spmd.tensor.dispatch import ops
 
 from .architecture import Activation
-from .autograd import Forward, Tensor, both_ways, cast, one_kernel
+from .autograd import Forward, Tensor, both_ways, cast, holding, one_kernel
 from .linears import Linears, Weights
 
 MATERIALIZED = ("plain", "fused_softmax")
@@ -75,16 +75,20 @@ class Modules(Linears):
         return both_ways(core(*[both_ways(x, by_head, by_position) for x in (q, k, v)]), by_position, by_head)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The mean over all tokens. The vocabulary stays cut."""
+        """The mean over all tokens. Unless the logits are gathered, the vocabulary stays cut."""
         ranks, master = self.ranks, self.precision.master
 
         def by_word(x: Tensor) -> Tensor:
             return ranks.pin(x, ranks.dp, ranks.cp, ranks.tp)
 
+        scored = self.across_tp if self.framework.gathers_logits else by_word
+        if self.framework.gathers_logits:
+            logits = both_ways(logits, scored, by_word)
+            logits = holding(logits, [logits], scored)
         if self.framework.fused_loss:
             losses = cast(ops.cross_entropy_with_softmax(logits, labels)[1], master)
         else:
-            logs = both_ways(ops.log_softmax(cast(logits, master)), by_word, by_word)
+            logs = both_ways(ops.log_softmax(cast(logits, master)), scored, scored)
             losses = -ops.take_along_axis(logs, labels, axis=2)
         return both_ways(losses, self.across_tp, self.across_tp).sum() * (1 / labels.size)
 
