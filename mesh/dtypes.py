@@ -8,6 +8,8 @@ import numpy as np
 from .errors import SpmdError, suggest
 
 Array: TypeAlias = np.ndarray[Any, np.dtype]
+Block: TypeAlias = Any
+"""What one rank holds of a tensor: an array, or on the torch backend a torch tensor."""
 DType: TypeAlias = np.dtype
 Rng: TypeAlias = "np.random.Generator"
 """In quotes, since the first mention imports numpy's random module, which planning does without."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from spmd.mesh.blocks import Sizes, cuts
 from spmd.mesh.dtypes import Array
+from spmd.mesh.transfers import Box
 
 
 class Region(NamedTuple):
@@ -32,20 +33,25 @@ class Region(NamedTuple):
         starts[dim], shape[dim] = start, stop - start
         return Region(self.whole, tuple(starts), tuple(shape))
 
-    def read(self, block: Array, start: Sequence[int], shape: Sequence[int], fill: float = 0) -> Array:
-        """The box at these global positions, from a `block` that lies here, with `fill` where that ends."""
+    def overlap(self, held: Sequence[int], start: Sequence[int], shape: Sequence[int]) -> tuple[Box, Box]:
+        """What a block of the shape `held` here shares with a box: as slices of the one, and of the other."""
         source: list[slice] = []
         target: list[slice] = []
-        for first, length, wanted, count in zip(self.start, block.shape, start, shape, strict=True):
+        for first, length, wanted, count in zip(self.start, held, start, shape, strict=True):
             low = max(first, wanted)
             high = max(min(first + length, wanted + count), low)
             source.append(slice(low - first, high - first))
             target.append(slice(low - wanted, high - wanted))
-        held = np.asarray(block[tuple(source)])
+        return tuple(source), tuple(target)
+
+    def read(self, block: Array, start: Sequence[int], shape: Sequence[int], fill: float = 0) -> Array:
+        """The box at these global positions, from a `block` that lies here, with `fill` where that ends."""
+        source, target = self.overlap(block.shape, start, shape)
+        held = np.asarray(block[source])
         if held.shape == tuple(shape):
             return held
         box = np.full(shape, fill, block.dtype)
-        box[tuple(target)] = held
+        box[target] = held
         return box
 
 

@@ -1,14 +1,17 @@
 """Runs a distributed kernel without peers, with something between it and them, or several times at once."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from spmd.mesh.dtypes import Array
+from spmd.mesh.dtypes import Array, Block
 
 from .block_context import AllGather, AllReduce, Exchange, Request, Result, Stages
+
+Concat: TypeAlias = Callable[[Sequence[Block]], Block]
 
 
 def alone(stages: Stages[Result]) -> Result:
@@ -40,7 +43,22 @@ def relayed(
         reply = inward((yield outward(request)))
 
 
-def together(kernels: Sequence[Stages[Result]]) -> Stages[list[Result]]:
+def quiet(stages: Stages[Result]) -> Stages[Result]:
+    """The same kernel, without numpy's warnings, and with arrays where it yields numpy's scalars."""
+    reply: object = None
+    while True:
+        try:
+            with np.errstate(all="ignore"):
+                request = stages.send(reply)
+        except StopIteration as finished:
+            result: Result = finished.value
+            return result
+        if isinstance(request, AllReduce | AllGather):
+            request = request._replace(array=np.asarray(request.array))
+        reply = yield request
+
+
+def together(kernels: Sequence[Stages[Result]], concat: Concat) -> Stages[list[Result]]:
     """Runs of one kernel on several blocks, which share each collective."""
     replies: Sequence[object] = [None] * len(kernels)
     while True:
@@ -53,27 +71,27 @@ def together(kernels: Sequence[Stages[Result]]) -> Stages[list[Result]]:
         if results:
             return results
         exchanges = [request for request in requests if isinstance(request, Exchange)]
-        replies = yield from _exchanged(exchanges) if exchanges else _combined(requests)
+        replies = yield from _exchanged(exchanges, concat) if exchanges else _combined(requests, concat)
 
 
-def _combined(requests: Sequence[Request]) -> Stages[Sequence[object]]:
-    first, arrays = requests[0], [np.asarray(request[0]) for request in requests]
-    flat = _flat(arrays)
+def _combined(requests: Sequence[Request], concat: Concat) -> Stages[Sequence[object]]:
+    first, blocks = requests[0], [request.array for request in requests if not isinstance(request, Exchange)]
+    flat = _flat(blocks, concat)
     reply = yield AllReduce(flat, first.kind) if isinstance(first, AllReduce) else AllGather(flat)
-    parts = _split(reply, [array.size for array in arrays])
-    return [part.reshape(reply.shape[:-1] + array.shape) for part, array in zip(parts, arrays, strict=True)]
+    parts = _split(reply, [prod(block.shape) for block in blocks])
+    return [part.reshape(reply.shape[:-1] + block.shape) for part, block in zip(parts, blocks, strict=True)]
 
 
-def _exchanged(requests: Sequence[Exchange]) -> Stages[Sequence[object]]:
+def _exchanged(requests: Sequence[Exchange], concat: Concat) -> Stages[Sequence[object]]:
     pieces = zip(*(request.pieces for request in requests), strict=True)
     counts = list(zip(*(request.counts for request in requests), strict=True))
-    arrived = yield Exchange(list(map(_flat, pieces)), list(map(sum, counts)))
+    arrived = yield Exchange([_flat(own, concat) for own in pieces], list(map(sum, counts)))
     return list(map(list, zip(*map(_split, arrived, counts), strict=True)))
 
 
-def _flat(arrays: Sequence[Array]) -> Array:
-    return np.concatenate([array.ravel() for array in arrays])
+def _flat(blocks: Sequence[Block], concat: Concat) -> Block:
+    return concat([block.ravel() for block in blocks])
 
 
-def _split(array: Array, sizes: Sequence[int]) -> list[Array]:
-    return np.split(array, list(accumulate(sizes))[:-1], axis=-1)
+def _split(block: Block, sizes: Sequence[int]) -> list[Block]:
+    return [block[..., start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]

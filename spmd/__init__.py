@@ -33,12 +33,14 @@ if _TYPE_CHECKING:
     from spmd.jobs.estimates import estimate
     from spmd.planning.planners import plan, search
     from spmd.rules.ops.draws import uniform
+    from spmd.runtime.selection import backend
     from spmd.tensor.registration import register_op
     from spmd.view import show
 
 _LAZY = {
     "Hardware": "cost.hardware",
     "Pipeline": "ir.settings",
+    "backend": "runtime.selection",
     "check": "checking.checks",
     "checkpoint": "ir.annotations",
     "estimate": "jobs.estimates",
@@ -74,6 +76,7 @@ __all__ = [
     "Shard",
     "SpmdError",
     "TensorSpec",
+    "backend",
     "check",
     "checkpoint",
     "estimate",

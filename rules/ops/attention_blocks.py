@@ -108,8 +108,7 @@ class Tile(NamedTuple):
     @classmethod
     def of(cls, scoring: Scoring, context: BlockContext, masks: Sequence[Array]) -> "Tile":
         """That of the blocks which a rank was given."""
-        rows, columns = ([(x.start[1], x.start[1] + x.shape[1])] for x in context.inputs[:2])
-        return cls(scoring, rows, columns, masks)
+        return cls(scoring, *given_spans(context), masks)
 
     def attend(self, q: Array, k: Array, v: Array) -> Softmax:
         queries, keys, values = (_by_head(x, k.shape[2]) for x in (q, k, v))
@@ -177,6 +176,12 @@ class Tile(NamedTuple):
         numbers = np.block([[drawn(rows, columns) for columns in self.columns] for rows in self.rows])
         kept = (numbers >= round(chance * RANGE)).reshape(weights.shape).astype(weights.dtype)
         return np.asarray(kept / (1 - chance) if chance < 1 else kept)
+
+
+def given_spans(context: BlockContext) -> tuple[list[Span], list[Span]]:
+    """Where a rank's queries lie, and its keys."""
+    rows, columns = ([(x.start[1], x.start[1] + x.shape[1])] for x in context.inputs[:2])
+    return rows, columns
 
 
 def pull_of(out: Array, out_grad: Array, lse_grad: Array | None) -> Array:

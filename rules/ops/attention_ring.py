@@ -5,14 +5,14 @@ second halves of their blocks, which gives each an early and a late piece, and s
 This module declares no op.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spmd.mesh.blocks import Sizes, cut
-from spmd.mesh.dtypes import Array, DType, accumulator
+from spmd.mesh.dtypes import Array, Block, DType, accumulator
 from spmd.mesh.spec import TensorSpec
 
 from ..block_context import BlockContext, Exchange, Stages
@@ -149,86 +149,115 @@ def ring_collectives(
     ]
 
 
+class Library(NamedTuple):
+    """What the ring needs of numpy or of torch, beyond indexing. Its dtypes are the library's own."""
+
+    tile: Callable[..., Any]
+    """Makes what has the methods of a `Tile`."""
+    pull_of: Callable[..., Block]
+    concat: Callable[[Sequence[Block], int], Block]
+    packed: Callable[[Block, Any], Block]
+    """A block in a dtype, contiguous."""
+    zeros: Callable[[Block, Sizes, Any], Block]
+    """Of a shape and a dtype, in the memory where the given block is."""
+    bits: Callable[[Block, Any], Block]
+    """A block's bytes as another dtype, which resizes its last dim."""
+    accumulator: Callable[[Any], Any]
+
+
+_NUMPY = Library(
+    Tile,
+    pull_of,
+    np.concatenate,
+    np.ascontiguousarray,
+    lambda _, shape, dtype: np.zeros(shape, dtype),
+    lambda x, dtype: np.ascontiguousarray(x).view(dtype),
+    accumulator,
+)
+
+
 def ring_forward(
-    q: Array, k: Array, v: Array, masks: Sequence[Array], scoring: Scoring, context: BlockContext
-) -> Stages[tuple[Array, Array]]:
-    rank = _Rank(scoring, context)
+    q: Block,
+    k: Block,
+    v: Block,
+    masks: Sequence[Block],
+    scoring: Scoring,
+    context: BlockContext,
+    library: Library = _NUMPY,
+) -> Stages[tuple[Block, Block]]:
+    rank = _Rank(scoring, context, library)
     yield from rank.take_masks(masks)
-    held = yield from rank.swap(np.concatenate([k, v], -1), rank.plan.columns)
+    held = yield from rank.swap(library.concat([k, v], -1), rank.plan.columns)
     q = yield from rank.swap(q, rank.plan.rows)
-    softmax = rank.tile(0).attend(q, *np.split(held, [k.shape[3]], -1))
+    softmax = rank.tile(0).attend(q, *_split(held, k.shape[3]))
     for step in range(1, rank.steps + 1):
         held = yield from rank.pass_on(held, step)
         if rank.has_keys(step):
-            softmax = softmax.joined(rank.tile(step).attend(q, *np.split(held, [k.shape[3]], -1)))
+            softmax = softmax.joined(rank.tile(step).attend(q, *_split(held, k.shape[3])))
     out, lse = softmax.results(q)
     out = yield from rank.swap(out, rank.plan.rows, back=True)
     return out, (yield from rank.swap(lse, rank.plan.rows, back=True, axis=2))
 
 
 def ring_backward(
-    operands: Sequence[Array],
-    lse_grad: Array | None,
-    masks: Sequence[Array],
+    operands: Sequence[Block],
+    lse_grad: Block | None,
+    masks: Sequence[Block],
     scoring: Scoring,
     context: BlockContext,
-) -> Stages[tuple[Array, Array, Array]]:
+    library: Library = _NUMPY,
+) -> Stages[tuple[Block, Block, Block]]:
     """`operands` are q, k, v, out, lse and the gradient of out.
 
     The gradients of k and v are summed as they travel, so they are not rounded to 16 bits on the way.
     Their bits lie behind those of k and v, in one buffer.
     """
     q, k, v, out, lse, out_grad = operands
-    rank, dtype, wider = _Rank(scoring, context), q.dtype, accumulator(q.dtype)
-    size, both = k.shape[3], k.shape[3] + v.shape[3]
-    numbers = np.stack([x.astype(wider) for x in (lse, pull_of(out, out_grad, lse_grad))])
+    rank, dtype, wider = _Rank(scoring, context, library), q.dtype, library.accumulator(q.dtype)
+    size, both, concat, packed = k.shape[3], k.shape[3] + v.shape[3], library.concat, library.packed
+    numbers = concat([packed(x, wider)[None] for x in (lse, library.pull_of(out, out_grad, lse_grad))], 0)
     yield from rank.take_masks(masks)
-    held = yield from rank.swap(np.concatenate([k, v], -1), rank.plan.columns)
+    held = yield from rank.swap(concat([k, v], -1), rank.plan.columns)
     q = yield from rank.swap(q, rank.plan.rows)
     out_grad = yield from rank.swap(out_grad, rank.plan.rows)
     lse, pull = yield from rank.swap(numbers, rank.plan.rows, axis=3)
 
-    def shares(step: int, keys: Array) -> tuple[Array, Array]:
-        k, v = np.split(keys, [size], -1)
-        for_q, *for_keys = rank.tile(step).gradients(q, k, v, out_grad, lse, pull)
-        return for_q, np.ascontiguousarray(np.concatenate(for_keys, -1), wider)
+    def shares(step: int, keys: Block) -> tuple[Block, Block]:
+        for_q, *for_keys = rank.tile(step).gradients(q, *_split(keys, size), out_grad, lse, pull)
+        return for_q, packed(concat(for_keys, -1), wider)
 
     q_grad, own_grad = shares(0, held)
     finished = {}
     for step in range(1, rank.steps + 1):
-        keys, earlier = np.split((yield from rank.pass_on(held, step)), [both], -1)
-        total = np.zeros(keys.shape, wider)
+        keys, earlier = _split((yield from rank.pass_on(held, step)), both)
+        total = library.zeros(keys, keys.shape, wider)
         if rank.has_keys(step):
             for_q, total = shares(step, keys)
             q_grad += for_q
             if step > 1:
-                total += np.ascontiguousarray(earlier).view(wider)
+                total += library.bits(earlier, wider)
             if rank.plan.reach[rank.owner(step)] == step:
                 finished[rank.owner(step)] = total
-        held = np.concatenate([keys, total.view(dtype)], -1)
+        held = concat([keys, library.bits(total, dtype)], -1)
     if rank.steps:
         reach = int(rank.plan.reach[context.place])
         expected = {rank.owner(-reach): own_grad.shape} if reach else {}
-        for others in (yield from rank.trade(finished, expected, wider)):
+        for others in (yield from rank.trade(finished, expected, own_grad)):
             own_grad += others
-    q_grad = yield from rank.swap(q_grad.astype(dtype), rank.plan.rows, back=True)
-    own_grad = yield from rank.swap(own_grad.astype(dtype), rank.plan.columns, back=True)
-    return q_grad, own_grad[..., :size].copy(), own_grad[..., size:].copy()
+    q_grad = yield from rank.swap(packed(q_grad, dtype), rank.plan.rows, back=True)
+    for_k, for_v = _split((yield from rank.swap(packed(own_grad, dtype), rank.plan.columns, back=True)), size)
+    return q_grad, packed(for_k, dtype), packed(for_v, dtype)
 
 
 class _Rank:
     """One rank's part in a schedule."""
 
-    def __init__(self, scoring: Scoring, context: BlockContext) -> None:
+    def __init__(self, scoring: Scoring, context: BlockContext, library: Library) -> None:
         self.plan = schedule(scoring.band, context.parts)
         self.steps = int(self.plan.reach.max())
-        self._scoring, self._context, self._place, self._peers = (
-            scoring,
-            context,
-            context.place,
-            context.peers,
-        )
-        self._masks: list[Array] = []
+        self._scoring, self._context, self._library = scoring, context, library
+        self._place, self._peers = context.place, context.peers
+        self._masks: list[Block] = []
 
     def owner(self, step: int) -> int:
         """The rank whose keys are here after so many steps, if they come this far."""
@@ -237,41 +266,41 @@ class _Rank:
     def has_keys(self, step: int) -> bool:
         return bool(self.plan.reach[self.owner(step)] >= step)
 
-    def take_masks(self, masks: Sequence[Array]) -> Stages[None]:
+    def take_masks(self, masks: Sequence[Block]) -> Stages[None]:
         regions = self._context.inputs[len(self._context.inputs) - len(masks) :]
         for mask, region in zip(masks, regions, strict=True):
             if mask.ndim > 1 and region.whole[-2] != 1:
                 mask = yield from self.swap(mask, self.plan.rows, axis=mask.ndim - 2)
             self._masks.append(mask)
 
-    def tile(self, step: int) -> Tile:
+    def tile(self, step: int) -> Any:
         rows, columns = _spans(self.plan.rows[self._place]), _spans(self.plan.columns[self.owner(step)])
         masks = [m[..., positions(columns)] if m.ndim and m.shape[-1] != 1 else m for m in self._masks]
-        return Tile(self._scoring, rows, columns, masks)
+        return self._library.tile(self._scoring, rows, columns, masks)
 
-    def swap(self, x: Array, pieces: Array, back: bool = False, axis: int = 1) -> Stages[Array]:
+    def swap(self, x: Block, pieces: Array, back: bool = False, axis: int = 1) -> Stages[Block]:
         """A block with its second half in exchange for the partner's."""
         if not self.plan.swaps:
             return x
         partner, lengths = self._peers - 1 - self._place, np.diff(pieces)[..., 0]
-        kept, given = np.split(x, [lengths[self._place, 0]], axis)
+        kept, given = _split(x, int(lengths[self._place, 0]), axis)
         shape = _resized(x, axis, lengths[partner if back else self._place, 1])
-        return np.concatenate(
-            [kept, *(yield from self.trade({partner: given}, {partner: shape}, x.dtype))], axis
+        return self._library.concat(
+            [kept, *(yield from self.trade({partner: given}, {partner: shape}, x))], axis
         )
 
-    def pass_on(self, held: Array, step: int) -> Stages[Array]:
+    def pass_on(self, held: Block, step: int) -> Stages[Block]:
         """The next block, which has no keys if no rank from here on sees them."""
         onward = self.plan.reach[self.owner(step - 1)] >= step
         length = np.diff(self.plan.columns[self.owner(step)]).sum() * self.has_keys(step)
         sent, expected = {self.owner(-1): held} if onward else {}, {self.owner(1): _resized(held, 1, length)}
-        return (yield from self.trade(sent, expected, held.dtype))[0]
+        return (yield from self.trade(sent, expected, held))[0]
 
     def trade(
-        self, sent: Mapping[int, Array], shapes: Mapping[int, Sizes], dtype: DType
-    ) -> Stages[list[Array]]:
-        """One round, which gives arrays of these shapes from these peers."""
-        pieces, counts = [np.empty(0, dtype)] * self._peers, [0] * self._peers
+        self, sent: Mapping[int, Block], shapes: Mapping[int, Sizes], like: Block
+    ) -> Stages[list[Block]]:
+        """One round, which gives blocks of these shapes from these peers, in the dtype of `like`."""
+        pieces, counts = [self._library.zeros(like, (0,), like.dtype)] * self._peers, [0] * self._peers
         for peer, piece in sent.items():
             pieces[peer] = piece.ravel()
         for peer, shape in shapes.items():
@@ -284,5 +313,10 @@ def _spans(pieces: Array) -> list[Span]:
     return [(start, stop) for start, stop in pieces.tolist()]
 
 
-def _resized(x: Array, axis: int, length: int) -> Sizes:
+def _split(x: Block, at: int, axis: int = 3) -> tuple[Block, Block]:
+    lead = (slice(None),) * axis
+    return x[*lead, :at], x[*lead, at:]
+
+
+def _resized(x: Block, axis: int, length: int) -> Sizes:
     return (*x.shape[:axis], int(length), *x.shape[axis + 1 :])

@@ -31,7 +31,7 @@ Format: TypeAlias = Literal["NCHW", "NHWC", "NC", "NCL", "NLC", "NCDHW", "NDHWC"
 """It matters only whether the channels come second or last."""
 
 
-def _channel_axis(ndim: int, data_format: str) -> int:
+def channel_axis(ndim: int, data_format: str) -> int:
     return 1 if data_format[1] == "C" else ndim - 1
 
 
@@ -41,7 +41,7 @@ def _image_dims(
     """The dims of x, and the spatial ones among them."""
     require_kind(x, "x", "float")
     require(x.ndim >= 2, f"x must have a batch dim and a channel dim, but it has {x.ndim} dims")
-    axis = _channel_axis(x.ndim, data_format)
+    axis = channel_axis(x.ndim, data_format)
     for name, spec in per_channel.items():
         require_floats(spec, name, (x.shape[axis],))
     spatial = [f"p{i or ''}" for i in range(x.ndim - 2)]
@@ -50,7 +50,7 @@ def _image_dims(
     return dims, spatial
 
 
-def _on_running_stats(is_test: bool, use_global_stats: bool, trainable_statistics: bool, **_: object) -> bool:
+def on_running_stats(is_test: bool, use_global_stats: bool, trainable_statistics: bool, **_: object) -> bool:
     return use_global_stats or (is_test and not trainable_statistics)
 
 
@@ -66,7 +66,7 @@ def _batch_rule(
     dims, spatial = _image_dims(
         x, attrs["data_format"], ("c",), mean=mean, variance=variance, scale=scale, bias=bias
     )
-    training = not _on_running_stats(**attrs)
+    training = not on_running_stats(**attrs)
     return signature(
         [dims, "c", "c", "c" if scale else None, "c" if bias else None],
         [dims, *"cccc"],
@@ -88,11 +88,11 @@ def _batch_stages(
     context: BlockContext,
     **attrs: Any,
 ) -> Stages[tuple[Array, ...]]:
-    channel = _channel_axis(x.ndim, attrs["data_format"])
+    channel = channel_axis(x.ndim, attrs["data_format"])
     axes = tuple(axis for axis in range(x.ndim) if axis != channel)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     running = [mean, variance]
-    if _on_running_stats(**attrs):
+    if on_running_stats(**attrs):
         used: Sequence[Array] = [old.astype(accumulator(x.dtype)).reshape(shape) for old in running]
     else:
         used = yield from moments(wide(x), axes, prod(context.inputs[0].whole[axis] for axis in axes))
@@ -117,7 +117,7 @@ def _batch_grad(
     **attrs: Any,
 ) -> Gradients:
     momentum = attrs["momentum"]
-    axes = tuple(axis for axis in range(x.ndim) if axis != _channel_axis(x.ndim, attrs["data_format"]))
+    axes = tuple(axis for axis in range(x.ndim) if axis != channel_axis(x.ndim, attrs["data_format"]))
     mean, invstd = unsqueezed(ops, axes, out[3], out[4])
     (scale,) = unsqueezed(ops, axes, scale)
     normed, scaled = (x - mean) * invstd, times(g[0], scale)
@@ -126,7 +126,7 @@ def _batch_grad(
     def pulled(value: TensorOrNumber, *earlier: TensorLike | None) -> TensorLike | None:
         return added(*earlier, None if scaled is None else -ops.sum(scaled * invstd * value, axis=axes))
 
-    if _on_running_stats(**attrs):
+    if on_running_stats(**attrs):
         gradients = [
             lambda: times(scaled, invstd),
             lambda: pulled(1, g[1], g_mean),
@@ -195,7 +195,7 @@ def _group_rule(
     """The channels are `g` groups of `k`. Without `groups`, each channel is a group."""
     channel = ("g", "k") if groups is not None else ("g",)
     dims, spatial = _image_dims(x, data_format, channel, scale=scale, bias=bias)
-    channels, sizes = x.shape[_channel_axis(x.ndim, data_format)], {}
+    channels, sizes = x.shape[channel_axis(x.ndim, data_format)], {}
     if groups is not None:
         require(
             groups > 0 and (channels or 0) % groups == 0,
@@ -224,7 +224,7 @@ def _group_stages(
     data_format: str = "NCHW",
     context: BlockContext,
 ) -> Stages[tuple[Array, ...]]:
-    channel = _channel_axis(x.ndim, data_format)
+    channel = channel_axis(x.ndim, data_format)
     image, stats = np.moveaxis(wide(x), channel, 1), context.outputs[1]
     grouped = image.reshape(*stats.shape, image.size // max(prod(stats.shape), 1))
     mean, variance = yield from moments(
@@ -246,7 +246,7 @@ def _group_grad(
     epsilon: float,
     data_format: str = "NCHW",
 ) -> Gradients:
-    channel = _channel_axis(x.ndim, data_format)
+    channel = channel_axis(x.ndim, data_format)
     channels, groups = (known(size, "the number of channels") for size in (x.shape[channel], out[1].shape[1]))
     if channels == 0:
         return []

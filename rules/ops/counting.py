@@ -31,6 +31,11 @@ def _bincount_rule(x: TensorSpec, weights: TensorSpec | None, *, length: int | N
     )
 
 
+def require_bins(low: int, top: int, length: int | None) -> None:
+    require(low >= 0, f"bincount: x must not be negative, but it holds {low}")
+    require(top < (2**31 if length is None else length), f"bincount: {top} is out of range for the bins")
+
+
 def _bins(rng: Rng, x: Array, weights: Array | None, *, length: int | None) -> list[Array | None]:
     return [np.asarray(rng.integers(min(length or 5, 127), size=x.shape)), weights]
 
@@ -44,9 +49,7 @@ def _bins(rng: Rng, x: Array, weights: Array | None, *, length: int | None) -> l
 def bincount(x: Array, weights: Array | None = None, /, *, length: int | None = None) -> Array:
     """How often each of 0 to length - 1 occurs, or the sum of its weights. By default the largest decides."""
     if x.size:
-        require(x.min() >= 0, f"bincount: x must not be negative, but it holds {x.min()}")
-        top = int(x.max())
-        require(top < (2**31 if length is None else length), f"bincount: {top} is out of range for the bins")
+        require_bins(int(x.min()), int(x.max()), length)
     wide = None if weights is None else weights.astype(np.float64)
     return np.bincount(x.astype(np.int64), wide, length or 0).astype("int64" if wide is None else "float64")
 

@@ -88,6 +88,10 @@ def _one_hot_rule(x: TensorSpec, *, num_classes: int) -> Signature:
     return signature([dims], [[*dims, "n"]], gathered="n", sizes={"n": num_classes}, dtypes=["float32"])
 
 
+def require_class(number: int, num_classes: int) -> None:
+    require(0 <= number < num_classes, f"one_hot: {number} is not a class; use 0 to {num_classes - 1}")
+
+
 def _classes(rng: Rng, x: Array, *, num_classes: int) -> list[Array]:
     return [np.abs(indices_into(rng, x, num_classes)) % num_classes]
 
@@ -102,5 +106,5 @@ def _classes(rng: Rng, x: Array, *, num_classes: int) -> list[Array]:
 def one_hot(x: Array, /, *, num_classes: int, context: BlockContext) -> Array:
     """A new last dim that holds 1 at each class of x and 0 elsewhere, in float32."""
     for extreme in (int(x.min(initial=0)), int(x.max(initial=0))):
-        require(0 <= extreme < num_classes, f"one_hot: {extreme} is not a class; use 0 to {num_classes - 1}")
+        require_class(extreme, num_classes)
     return np.asarray(x[..., None] == context.outputs[0].indices(-1), np.float32)

@@ -60,7 +60,7 @@ def _arriving(
     return int(np.sum((high - low if back else stop - start) - both)) * width
 
 
-class _Runs:
+class Runs:
     """Where each row of a rank's groups lies, and where its expert does."""
 
     def __init__(self, counts: Array, context: BlockContext) -> None:
@@ -71,21 +71,21 @@ class _Runs:
         )
         expert = repeated(np.arange(experts), counts, length)
         self._peer = context.place, context.peers
-        self._at_expert = holders(context.blocks(experts))[expert]
-        self._at_row = np.broadcast_to(holders(context.blocks(length)), expert.shape)
-        self._expert = expert[self._at_expert == context.place]
-        self._own = range(*context.blocks(experts)[context.place])
+        self.at_expert = holders(context.blocks(experts))[expert]
+        self.at_row = np.broadcast_to(holders(context.blocks(length)), expert.shape)
+        self.expert = expert[self.at_expert == context.place]
+        self.own = range(*context.blocks(experts)[context.place])
 
     def fetch(self, block: Array) -> Stages[Array]:
         """The rows of this rank's experts."""
-        return travel(flat(block), self._at_row, self._at_expert, *self._peer)
+        return travel(flat(block), self.at_row, self.at_expert, *self._peer)
 
     def send_back(self, rows: Array) -> Stages[Array]:
-        return travel(rows, self._at_expert, self._at_row, *self._peer)
+        return travel(rows, self.at_expert, self.at_row, *self._peer)
 
     def __iter__(self) -> Iterator[Array]:
         """For each of this rank's experts, which of the fetched rows are its own."""
-        return (self._expert == expert for expert in self._own)
+        return (self.expert == expert for expert in self.own)
 
 
 def _some_counts(rng: Rng, rows: Array, other: Array, counts: Array) -> list[Array]:
@@ -118,7 +118,7 @@ def _rule(rows: TensorSpec, weights: TensorSpec, counts: TensorSpec, *, transpos
 def _stages(
     rows: Array, weights: Array, counts: Array, *, transpose_y: bool, context: BlockContext
 ) -> Stages[Array]:
-    runs, matrices = _Runs(counts, context), weights.mT if transpose_y else weights
+    runs, matrices = Runs(counts, context), weights.mT if transpose_y else weights
     fetched = yield from runs.fetch(rows)
     products = np.empty((len(fetched), matrices.shape[-1]), promote(rows.dtype, weights.dtype))
     for own, matrix in zip(runs, matrices, strict=True):
@@ -183,7 +183,7 @@ def _grad_rule(rows: TensorSpec, out_grad: TensorSpec, counts: TensorSpec) -> Si
 
 
 def _grad_stages(rows: Array, out_grad: Array, counts: Array, *, context: BlockContext) -> Stages[Array]:
-    runs = _Runs(counts, context)
+    runs = Runs(counts, context)
     left = yield from runs.fetch(rows)
     right = yield from runs.fetch(out_grad)
     products = [matmul(left[own].T, right[own]) for own in runs]

@@ -14,11 +14,16 @@ def labelled(label: Array, scores: Region, axis: int, ignore_index: int) -> Arra
     label = (label if label.ndim == ndim else np.expand_dims(label, axis)).astype(np.int64)
     counted = label != ignore_index
     if (stray := label[counted & ((label < 0) | (label >= classes))]).size:
+        require_label(int(stray[0]), classes, ignore_index)
+    return np.asarray(counted & (label == along(scores.indices(axis), axis, ndim)))
+
+
+def require_label(label: int, classes: int, ignore_index: int) -> None:
+    if not 0 <= label < classes:
         raise SpmdError(
-            f"label {stray[0]} is out of range for {classes} classes; "
+            f"label {label} is out of range for {classes} classes; "
             f"use 0 to {classes - 1}, or ignore_index ({ignore_index})"
         )
-    return np.asarray(counted & (label == along(scores.indices(axis), axis, ndim)))
 
 
 def along(vector: Array, axis: int, ndim: int) -> Array:

@@ -20,14 +20,18 @@ PRODUCTS = ("mul", "multiply")
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mean": np.add, "amax": np.maximum, "amin": np.minimum}
 
 
+def require_index(index: int, size: int, dim: int) -> None:
+    if not -size <= index < size:
+        advice = f"use {-size} to {size - 1}" if size else "it is empty"
+        raise SpmdError(f"the index {index} is out of range for dim {dim} of size {size}; {advice}")
+
+
 def locate(index: Array, block: Region, dim: int) -> tuple[Array, Array]:
     """Global indices as positions in a block along `dim`, and whether the block holds them."""
     size = block.whole[dim]
     wide = index.astype(np.int64, copy=False)
     for extreme in (wide.min(), wide.max()) if wide.size else ():
-        if not -size <= extreme < size:
-            advice = f"use {-size} to {size - 1}" if size else "it is empty"
-            raise SpmdError(f"the index {extreme} is out of range for dim {dim} of size {size}; {advice}")
+        require_index(int(extreme), size, dim)
     positions = np.where(wide < 0, wide + size, wide) - block.start[dim]
     held = (positions >= 0) & (positions < block.shape[dim])
     return np.where(held, positions, 0), held

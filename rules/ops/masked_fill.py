@@ -36,6 +36,10 @@ def _filled(x: Array, mask: Array, value: Array) -> Array:
     return out.view(x.dtype)
 
 
+def require_fitting(fitting: bool, dtype: DType) -> None:
+    require(fitting, f"masked_fill: value does not fit x's {dtype}; cast x to a dtype that can hold it")
+
+
 def _dims(x: TensorSpec, mask: TensorSpec, value: TensorSpec) -> tuple[list[list[str]], list[str]]:
     require_kind(mask, "mask", "bool")
     shape = broadcast_shape(x.shape, mask.shape)
@@ -65,10 +69,7 @@ def masked_fill(x: Array, mask: Array, value: Array, /) -> Array:
     """x, with value wherever the mask is true. The result has x's dtype."""
     if x.dtype.kind in "iu" and value.dtype != x.dtype:
         limits, wide = np.iinfo(x.dtype), value.astype(np.float64)
-        require(
-            np.all((wide >= limits.min) & (wide <= limits.max)),
-            f"masked_fill: value does not fit x's {x.dtype}; cast x to a dtype that can hold it",
-        )
+        require_fitting(bool(np.all((wide >= limits.min) & (wide <= limits.max))), x.dtype)
     return _filled(x, mask, value)
 
 

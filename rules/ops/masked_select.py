@@ -11,7 +11,7 @@ from math import isqrt
 import numpy as np
 
 from spmd.mesh.blocks import Shape, volume
-from spmd.mesh.dtypes import Array, DType, Rng, accumulator
+from spmd.mesh.dtypes import Array, Block, DType, Rng, accumulator
 from spmd.mesh.spec import TensorSpec
 
 from ..block_context import AllGather, AllReduce, BlockContext, Exchange, Stages
@@ -19,7 +19,7 @@ from ..declaration import sample
 from ..patterns import broadcast, broadcast_shape, letters, require, require_kind, write_shape
 from ..registry import op
 from ..signature import Collective, Signature, signature
-from ..stages import alone
+from ..stages import Concat, alone
 from .reduce_as import sum_to
 
 Spans = Sequence[tuple[int, int]]
@@ -45,18 +45,20 @@ def _trading(dtype: DType, selected: int) -> list[Collective]:
     ]
 
 
-def _selected_spans(count: int) -> Stages[Spans]:
+def selected_spans(count: int) -> Stages[Spans]:
     """Where each peer's selected elements lie in the whole selection."""
     counts = yield AllGather(np.array(count, np.int64))
     return list(pairwise(accumulate(counts.tolist(), initial=0)))
 
 
-def _recut(values: Array, held: Spans, wanted: Spans, place: int) -> Stages[Array]:
+def recut(
+    values: Block, held: Spans, wanted: Spans, place: int, concat: Concat = np.concatenate
+) -> Stages[Block]:
     """This rank's `wanted` span of a vector of which it has its `held` span."""
     start, (low, high) = held[place][0], wanted[place]
     pieces = [values[max(a - start, 0) : max(b - start, 0)] for a, b in wanted]
     parts = yield Exchange(pieces, [max(min(b, high) - max(a, low), 0) for a, b in held])
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return parts[0] if len(parts) == 1 else concat(parts)
 
 
 def _rule(x: TensorSpec, mask: TensorSpec) -> Signature:
@@ -75,8 +77,9 @@ def _rule(x: TensorSpec, mask: TensorSpec) -> Signature:
 def _stages(x: Array, mask: Array, *, context: BlockContext) -> Stages[Array]:
     x, mask = np.broadcast_arrays(x, mask)
     values = x.ravel().take(np.flatnonzero(mask))
-    held = yield from _selected_spans(len(values))
-    return (yield from _recut(values, held, context.blocks(held[-1][1]), context.place))
+    held = yield from selected_spans(len(values))
+    own: Array = yield from recut(values, held, context.blocks(held[-1][1]), context.place)
+    return own
 
 
 @op(
@@ -94,7 +97,7 @@ def masked_select(x: Array, mask: Array, /, *, context: BlockContext) -> Array:
     return alone(_stages(x, mask, context=context))
 
 
-def _is_repeated(x: Shape, mask: Shape) -> bool:
+def is_repeated(x: Shape, mask: Shape) -> bool:
     """Whether x is broadcast along the leading dim, so that every rank has a share in all of x_grad."""
     shape = broadcast_shape(x, mask)
     dim = _leading(shape)
@@ -111,7 +114,7 @@ def _grad_rule(x: TensorSpec, mask: TensorSpec, out_grad: TensorSpec) -> Signatu
             f"no such mask selects {length} elements of {write_shape(shape)}; correct out_grad's length",
         )
     collectives = _trading(out_grad.dtype, volume(shape) // 2 if length is None else length)
-    if _is_repeated(x.shape, mask.shape):
+    if is_repeated(x.shape, mask.shape):
         factors = [dim for dim in inputs[0] if dim != "1"]
         collectives.append(Collective("all_reduce", factors, accumulator(x.dtype), purpose="x's gradient"))
     return signature(
@@ -126,19 +129,23 @@ def _grad_rule(x: TensorSpec, mask: TensorSpec, out_grad: TensorSpec) -> Signatu
     )
 
 
-def _grad_stages(x: Array, mask: Array, out_grad: Array, *, context: BlockContext) -> Stages[Array]:
-    spread = np.zeros(np.broadcast_shapes(x.shape, mask.shape), out_grad.dtype)
-    positions = np.flatnonzero(np.broadcast_to(mask, spread.shape))
-    wanted = yield from _selected_spans(len(positions))
-    count, length = wanted[-1][1], context.inputs[2].whole[0]
+def require_selected(count: int, length: int) -> None:
     require(
         count == length,
         f"masked_select_grad: the mask selects {count} elements, but out_grad has {length}; "
         "pass the forward op's mask",
     )
-    spread.ravel()[positions] = yield from _recut(out_grad, context.blocks(length), wanted, context.place)
+
+
+def _grad_stages(x: Array, mask: Array, out_grad: Array, *, context: BlockContext) -> Stages[Array]:
+    spread = np.zeros(np.broadcast_shapes(x.shape, mask.shape), out_grad.dtype)
+    positions = np.flatnonzero(np.broadcast_to(mask, spread.shape))
+    wanted = yield from selected_spans(len(positions))
+    length = context.inputs[2].whole[0]
+    require_selected(wanted[-1][1], length)
+    spread.ravel()[positions] = yield from recut(out_grad, context.blocks(length), wanted, context.place)
     total = sum_to(spread, x.shape, accumulator(x.dtype))
-    if _is_repeated(context.inputs[0].whole, context.inputs[1].whole):
+    if is_repeated(context.inputs[0].whole, context.inputs[1].whole):
         total = yield AllReduce(total)
     return total.astype(x.dtype, copy=False)
 

@@ -19,14 +19,14 @@ from .resampling import Resampling
 Mode: TypeAlias = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
 
-def _margins(paddings: Ints) -> dict[int, Span]:
+def margins(paddings: Ints) -> dict[int, Span]:
     """What comes before and after each dim that is padded."""
     pairs = enumerate(zip(paddings[::2], paddings[1::2], strict=True))
     return {dim: margin for dim, margin in pairs if any(margin)}
 
 
 @lru_cache(maxsize=64)
-def _copies(size: int, margin: Span, mode: Mode) -> Resampling:
+def border_copies(size: int, margin: Span, mode: Mode) -> Resampling:
     return Resampling(np.pad(np.arange(size), margin, mode)[:, None])
 
 
@@ -35,8 +35,8 @@ def _halo(factor: str, size: int, margin: Span, mode: Mode, sign: int) -> Halo:
     if mode == "constant":
         return Halo(factor, lambda start, stop: (start - sign * margin[0], stop - sign * margin[0]))
     if sign > 0:
-        return Halo(factor, lambda *block: _copies(size, margin, mode).read(size, *block), wraps=True)
-    return Halo(factor, lambda *block: _copies(size, margin, mode).readers(*block), wraps=True)
+        return Halo(factor, lambda *block: border_copies(size, margin, mode).read(size, *block), wraps=True)
+    return Halo(factor, lambda *block: border_copies(size, margin, mode).readers(*block), wraps=True)
 
 
 def _resized(x: TensorSpec, paddings: Ints, mode: Mode, sign: int, linear: bool) -> Signature:
@@ -45,7 +45,7 @@ def _resized(x: TensorSpec, paddings: Ints, mode: Mode, sign: int, linear: bool)
         f"paddings {list(paddings)} must be {2 * x.ndim} sizes of 0 or more: before and after each dim",
     )
     dims, shape, whole, halos = letters(x.ndim), list(x.shape), [], []
-    for dim, margin in _margins(paddings).items():
+    for dim, margin in margins(paddings).items():
         if (size := shape[dim]) is None:
             whole.append(dims[dim])
             continue
@@ -97,8 +97,8 @@ def pad(
     if mode == "constant":
         start = [first - before for first, before in zip(out.start, paddings[::2], strict=True)]
         return held.read(x, start, out.shape, pad_value)
-    for dim, margin in _margins(paddings).items():
-        x = _copies(held.whole[dim], margin, mode).apply(x, dim, held, out)
+    for dim, margin in margins(paddings).items():
+        x = border_copies(held.whole[dim], margin, mode).apply(x, dim, held, out)
     return x
 
 
@@ -124,6 +124,6 @@ def pad_grad(
     if mode == "constant":
         start = [first + before for first, before in zip(out.start, paddings[::2], strict=True)]
         return held.read(out_grad, start, out.shape)
-    for dim, margin in _margins(paddings).items():
-        g = _copies(out.whole[dim], margin, mode).transposed(g, dim, held, out)
+    for dim, margin in margins(paddings).items():
+        g = border_copies(out.whole[dim], margin, mode).transposed(g, dim, held, out)
     return g.astype(out_grad.dtype, copy=False)

@@ -91,15 +91,18 @@ def _roll_rule(x: TensorSpec, *, shifts: Ints, axis: Ints) -> Signature:
     return _along(x, [axis_of(dim, x.ndim) for dim in axis] or range(x.ndim), halo if totals else None)
 
 
+def left_to_roll(held: Region, out: Region, shifts: Ints, axis: Ints) -> dict[int, int]:
+    """For each dim. A block that was fetched already starts where the result does, and has nothing left."""
+    totals = _totals(len(held.shape), shifts, axis).items()
+    return {
+        dim: (total + held.start[dim] - out.start[dim]) % max(held.whole[dim], 1) for dim, total in totals
+    }
+
+
 def _rolled(x: Array, held: Region, out: Region, shifts: Ints, axis: Ints) -> Array:
-    """A block that was fetched already starts where the result does, so that nothing is left to roll."""
-    totals = _totals(x.ndim, shifts, axis)
-    if not totals:
-        return np.roll(x, shifts) if x.ndim else x
-    left = [
-        (total + held.start[dim] - out.start[dim]) % max(held.whole[dim], 1) for dim, total in totals.items()
-    ]
-    return np.roll(x, left, tuple(totals))
+    if left := left_to_roll(held, out, shifts, axis):
+        return np.roll(x, tuple(left.values()), tuple(left))
+    return np.roll(x, shifts) if x.ndim else x
 
 
 @op(

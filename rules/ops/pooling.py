@@ -113,7 +113,7 @@ def _dims(x: TensorSpec, attrs: Attrs, reducible: bool) -> _Dims:
     )
 
 
-class _Sweep(NamedTuple):
+class Sweep(NamedTuple):
     """One rank's windows along one axis."""
 
     axis: int
@@ -148,7 +148,7 @@ class _Sweep(NamedTuple):
         return np.delete(total, size, self.axis)
 
 
-def _sweeps(image: Region, out: Region, dtype: DType, attrs: Attrs) -> list[_Sweep]:
+def sweeps_of(image: Region, out: Region, dtype: DType, attrs: Attrs) -> list[Sweep]:
     """The width first, so that of equal maxima the first in row-major order wins."""
     axes = in_nchw(range(4), attrs["data_format"])[2:]
     sweeps = []
@@ -164,7 +164,7 @@ def _sweeps(image: Region, out: Region, dtype: DType, attrs: Attrs) -> list[_Swe
         members = starts[:, None] + np.arange(np.max(stops - starts, initial=1))
         members = np.where(members < stops[:, None], members, image.shape[axis])
         divisors = counted.astype(accumulator(dtype)).reshape(len(counted), *[1] * (3 - axis))
-        sweeps.append(_Sweep(axis, members, divisors))
+        sweeps.append(Sweep(axis, members, divisors))
     return sweeps[::-1]
 
 
@@ -205,7 +205,7 @@ _CALLS: list[tuple[str, str, dict[str, Attr]]] = [
 def pool2d(x: Array, /, *, context: BlockContext, **attrs: Attr) -> Array:
     """The maximum or the average of each window of a batch of images."""
     out = wide(x)
-    for sweep in _sweeps(context.inputs[0], context.outputs[0], x.dtype, attrs):
+    for sweep in sweeps_of(context.inputs[0], context.outputs[0], x.dtype, attrs):
         out = sweep.average(out) if attrs["pooling_type"] == "avg" else sweep.largest(out)
     return out.astype(x.dtype, copy=False)
 
@@ -238,7 +238,7 @@ def _pool_grad_rule(x: TensorSpec, out: TensorSpec, out_grad: TensorSpec, **attr
 @with_attributes(_attributes)
 def pool2d_grad(x: Array, out: Array, out_grad: Array, /, *, context: BlockContext, **attrs: Attr) -> Array:
     """The gradient of pool2d's input. Of equal maxima, the first takes it all."""
-    across, down = _sweeps(context.inputs[0], context.inputs[2], x.dtype, attrs)
+    across, down = sweeps_of(context.inputs[0], context.inputs[2], x.dtype, attrs)
     image = None if attrs["pooling_type"] == "avg" else wide(x)
     g = down.scatter(wide(out_grad), None if image is None else across.largest(image), x.shape[down.axis])
     own = context.outputs[0]
@@ -277,7 +277,7 @@ def _pool_double_grad_rule(x: TensorSpec, grad_x_grad: TensorSpec, **attrs: Attr
 def pool2d_double_grad(x: Array, grad_x_grad: Array, /, *, context: BlockContext, **attrs: Attr) -> Array:
     """The gradient of pool2d_grad's out_grad: grad_x_grad, pooled as x was."""
     image, out = wide(x), wide(grad_x_grad)
-    for sweep in _sweeps(context.inputs[1], context.outputs[0], x.dtype, attrs):
+    for sweep in sweeps_of(context.inputs[1], context.outputs[0], x.dtype, attrs):
         if attrs["pooling_type"] == "avg":
             out = sweep.average(out)
         else:

@@ -87,7 +87,7 @@ def _mean_dtype(given: DType) -> DType:
     return unpacked(given) if is_inexact(given) else np.dtype("float64")
 
 
-def _count(context: BlockContext, axis: Axis) -> int:
+def reduced_count(context: BlockContext, axis: Axis) -> int:
     """How many elements of the whole first input go into one result."""
     shape = context.inputs[0].whole
     return prod(shape[index] for index in reduced_axes(axis, len(shape)))
@@ -136,7 +136,7 @@ def _share(x: Array, axis: Axis, keepdim: bool, count: float) -> Array:
 )
 def mean(x: Array, /, *, axis: Axis = (), keepdim: bool = False, context: BlockContext) -> Array:
     """The mean over some dims, or over all. Each block's sum is divided by the count of the whole."""
-    return _share(x, axis, keepdim, _count(context, axis))
+    return _share(x, axis, keepdim, reduced_count(context, axis))
 
 
 @op(
@@ -146,7 +146,7 @@ def mean(x: Array, /, *, axis: Axis = (), keepdim: bool = False, context: BlockC
 )
 def mean_all(x: Array, /, *, context: BlockContext) -> Array:
     """The mean of all elements. Blocks are weighted by their size, so that their average is the mean."""
-    return _share(x, None, False, _count(context, None) / context.addends)
+    return _share(x, None, False, reduced_count(context, None) / context.addends)
 
 
 def _spreading_rule(x: TensorSpec, out_grad: TensorSpec, *, axis: Axis, keepdim: bool) -> Signature:
@@ -193,7 +193,7 @@ def mean_grad(
     x: Array, out_grad: Array, /, *, axis: Axis = (), keepdim: bool = False, context: BlockContext
 ) -> Array:
     """The gradient of mean's input: an equal share of out_grad for each element."""
-    return _spread(x, out_grad.astype(accumulator(x.dtype)) / _count(context, axis), axis, keepdim)
+    return _spread(x, out_grad.astype(accumulator(x.dtype)) / reduced_count(context, axis), axis, keepdim)
 
 
 def _extreme_rule(kind: str) -> Rule:

@@ -119,7 +119,7 @@ def _times(size: int | None, count: int) -> int | None:
     return None if size is None else size * count
 
 
-def _copies(small: Sizes, large: Sizes) -> list[tuple[int, int]]:
+def copies_of(small: Sizes, large: Sizes) -> list[tuple[int, int]]:
     """For each dim of a block of the result: how many copies it has, and of how many elements."""
     sizes = (1,) * (len(large) - len(small)) + small
     return [(total // max(size, 1), size) for size, total in zip(sizes, large, strict=True)]
@@ -140,7 +140,7 @@ def _summed(out_grad: Array, pairs: Sequence[Sequence[int]], copies: int, shape:
 )
 def tile(x: Array, /, *, repeat_times: Ints = (), context: BlockContext) -> Array:
     """Copies of x side by side; repeat_times counts them for the last dims."""
-    return np.tile(x, [count for count, _ in _copies(x.shape, context.outputs[0].shape)])
+    return np.tile(x, [count for count, _ in copies_of(x.shape, context.outputs[0].shape)])
 
 
 @op(
@@ -151,7 +151,7 @@ def tile(x: Array, /, *, repeat_times: Ints = (), context: BlockContext) -> Arra
 )
 def tile_grad(x: Array, out_grad: Array, /, *, repeat_times: Ints = ()) -> Array:
     """The gradient of tile's input."""
-    return _summed(out_grad, _copies(x.shape, out_grad.shape), 0, x.shape)
+    return _summed(out_grad, copies_of(x.shape, out_grad.shape), 0, x.shape)
 
 
 @op(
@@ -161,7 +161,7 @@ def tile_grad(x: Array, out_grad: Array, /, *, repeat_times: Ints = ()) -> Array
 )
 def repeat_interleave(x: Array, /, *, repeats: int, axis: int = 0, context: BlockContext) -> Array:
     """Each element of x several times in a row, along an axis."""
-    return np.repeat(x, _copies(x.shape, context.outputs[0].shape)[axis][0], axis)
+    return np.repeat(x, copies_of(x.shape, context.outputs[0].shape)[axis][0], axis)
 
 
 @op(
@@ -171,4 +171,4 @@ def repeat_interleave(x: Array, /, *, repeats: int, axis: int = 0, context: Bloc
 )
 def repeat_interleave_grad(x: Array, out_grad: Array, /, *, repeats: int, axis: int = 0) -> Array:
     """The gradient of repeat_interleave's input."""
-    return _summed(out_grad, [pair[::-1] for pair in _copies(x.shape, out_grad.shape)], 1, x.shape)
+    return _summed(out_grad, [pair[::-1] for pair in copies_of(x.shape, out_grad.shape)], 1, x.shape)

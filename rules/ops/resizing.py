@@ -128,6 +128,10 @@ def _resizes(shape: Sequence[int | None], attrs: Attrs) -> dict[int, _Resize]:
     return resizes
 
 
+def resamplings(shape: Sequence[int], attrs: Attrs) -> dict[int, Resampling]:
+    return {dim: _resampling(resize) for dim, resize in _resizes(shape, attrs).items()}
+
+
 def _rule(x: TensorSpec, **attrs: Attr) -> Signature:
     if attrs["mode"] != "nearest":
         require_kind(x, "x", "float")
@@ -165,8 +169,8 @@ def interpolate(x: Array, /, *, context: BlockContext, **attrs: Attr) -> Array:
     repeats, unless `exclude_outside`. `antialias` widens the filter along a dim that shrinks.
     """
     held, out, dtype = context.inputs[0], context.outputs[0], x.dtype
-    for dim, resize in _resizes(held.whole, attrs).items():
-        x = _resampling(resize).apply(x, dim, held, out)
+    for dim, resampling in resamplings(held.whole, attrs).items():
+        x = resampling.apply(x, dim, held, out)
     return x.astype(dtype, copy=False)
 
 
@@ -179,6 +183,6 @@ def interpolate(x: Array, /, *, context: BlockContext, **attrs: Attr) -> Array:
 def interpolate_grad(x: Array, out_grad: Array, /, *, context: BlockContext, **attrs: Attr) -> Array:
     """The gradient of interpolate's input."""
     held, out, g = context.inputs[1], context.outputs[0], out_grad
-    for dim, resize in _resizes(out.whole, attrs).items():
-        g = _resampling(resize).transposed(g, dim, held, out)
+    for dim, resampling in resamplings(out.whole, attrs).items():
+        g = resampling.transposed(g, dim, held, out)
     return g.astype(out_grad.dtype, copy=False)

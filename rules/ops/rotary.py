@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 
 from spmd.mesh.dtypes import Array, Rng, accumulator
-from spmd.mesh.errors import SpmdError
 from spmd.mesh.spec import TensorSpec
 
 from ..attributes import Attr
@@ -94,6 +93,13 @@ def _partners(x: Array, adjacent: bool) -> Array:
     return turned
 
 
+def require_position(position: int, rows: int) -> None:
+    require(
+        0 <= position < rows,
+        f"position {position} is out of range for sin and cos of {rows} rows; lengthen them",
+    )
+
+
 def _sin_cos(
     angles: Sequence[Array | None], block: Region, adjacent: bool, time_major: bool, base: float
 ) -> list[Array]:
@@ -112,9 +118,7 @@ def _sin_cos(
         tables = [table[0, :, 0] if table.ndim == 4 else table for table in (sin, cos)]
         rows = len(tables[0])
         if positions is not None and (stray := positions[(positions < 0) | (positions >= rows)]).size:
-            raise SpmdError(
-                f"position {stray[0]} is out of range for sin and cos of {rows} rows; lengthen them"
-            )
+            require_position(int(stray[0]), rows)
         tables = [table[None] if positions is None else table[positions] for table in tables]
     return [(table.swapaxes(0, 1) if time_major else table)[:, :, None] for table in tables]
 

@@ -56,7 +56,7 @@ def _crossing(groups: Sequence[str], num_experts: int, purpose: str, arriving: A
     ]
 
 
-def _order(chosen: Array) -> Array:
+def pick_order(chosen: Array) -> Array:
     """Each group's picks, by expert and then by token, as indices into all the picks."""
     picks = flat(chosen, 2).reshape(prod(chosen.shape[:-2]), prod(chosen.shape[-2:]))
     order = np.argsort(picks, axis=1, kind="stable") + picks.shape[1] * np.arange(len(picks))[:, None]
@@ -68,7 +68,7 @@ def _row_holders(chosen: Region, context: BlockContext) -> Array:
     return np.repeat(holders(context.blocks(chosen.whole[-2])), chosen.whole[-1])
 
 
-def _routes(chosen: Array, num_experts: int, context: BlockContext) -> Stages[tuple[Array, Array, Array]]:
+def routes(chosen: Array, num_experts: int, context: BlockContext) -> Stages[tuple[Array, Array, Array]]:
     """Of each row: the peer that has its token, and the one that has the row. Then each expert's count."""
     for extreme in (int(chosen.min(initial=0)), int(chosen.max(initial=0))):
         require(0 <= extreme < num_experts, f"{extreme} is not an expert; choose from 0 to {num_experts - 1}")
@@ -86,7 +86,7 @@ def _strays(chosen: Array, context: BlockContext) -> tuple[Array, Array]:
     """From the whole routing, for the picks that cross: the peer that has the token, and that of the row."""
     own = groups_of(chosen, context.inputs[1], chosen.ndim - 2)
     at_row = np.tile(_row_holders(context.inputs[1], context), prod(own.shape[:-2]))
-    at_token = at_row[_order(own)]
+    at_token = at_row[pick_order(own)]
     return at_token[at_token != at_row], at_row[at_token != at_row]
 
 
@@ -128,8 +128,8 @@ def _dispatch_rule(x: TensorSpec, chosen: TensorSpec, *, num_experts: int) -> Si
 def _dispatch_stages(
     x: Array, chosen: Array, *, num_experts: int, context: BlockContext
 ) -> Stages[tuple[Array, Array]]:
-    at_token, at_row, counts = yield from _routes(chosen, num_experts, context)
-    order, groups = _order(chosen), chosen.shape[:-2]
+    at_token, at_row, counts = yield from routes(chosen, num_experts, context)
+    order, groups = pick_order(chosen), chosen.shape[:-2]
     sent = flat(x)[order if x.ndim > chosen.ndim else order // max(chosen.shape[-1], 1)]
     rows = yield from travel(sent, at_token, at_row, context.place, context.peers)
     return rows.reshape(*groups, prod(chosen.shape[-2:]), x.shape[-1]), counts.reshape(*groups, num_experts)
@@ -179,10 +179,10 @@ def _combine_rule(rows: TensorSpec, chosen: TensorSpec, *, num_experts: int) -> 
 
 
 def _combine_stages(rows: Array, chosen: Array, *, num_experts: int, context: BlockContext) -> Stages[Array]:
-    at_token, at_row, _ = yield from _routes(chosen, num_experts, context)
+    at_token, at_row, _ = yield from routes(chosen, num_experts, context)
     arrived = yield from travel(flat(rows), at_row, at_token, context.place, context.peers)
     picks = np.empty_like(arrived)
-    picks[_order(chosen)] = arrived
+    picks[pick_order(chosen)] = arrived
     return picks.reshape(*chosen.shape, rows.shape[-1])
 
 

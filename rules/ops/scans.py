@@ -140,6 +140,13 @@ def _running_grad_rule(
     return backward_rule(x, indices, out_grad, axis, (length,) if axis is None else x.shape, shared=shared)
 
 
+def require_running(points_to_one: bool) -> None:
+    require(
+        points_to_one,
+        "indices are not those of a running extreme; pass the forward op's, or use policy='merge'",
+    )
+
+
 def _running_grad_stages(
     x: Array, indices: Array, out_grad: Array, *, axis: int | None, context: BlockContext
 ) -> Stages[Array]:
@@ -152,10 +159,7 @@ def _running_grad_stages(
     if context.peers > 1:
         outside = (positions < 0) | (positions >= count)
         target = np.max(positions, -1, keepdims=True, initial=-start - 1, where=outside)
-        require(
-            np.all(positions == target, where=outside),
-            "indices are not those of a running extreme; pass the forward op's, or use policy='merge'",
-        )
+        require_running(bool(np.all(positions == target, where=outside)))
         targets = yield AllGather((target[..., 0] + start).astype(wire_dtype(length)))
         owed = yield AllGather(
             np.sum(grads.astype(totals.dtype, copy=False), -1, totals.dtype, where=outside)

@@ -36,7 +36,7 @@ class Selection(NamedTuple):
     dropped: Ints
 
 
-def _selection(
+def selection_of(
     ndim: int, *, axes: Ints, starts: Ints, ends: Ints, decrease_axis: Ints, strides: Ints = (), **_: object
 ) -> Selection:
     steps = strides or (1,) * len(axes)
@@ -72,7 +72,7 @@ def _among(taken: range, start: int, stop: int) -> Span:
 
 
 def _slice_rule(x: TensorSpec, **attrs: Any) -> Signature:
-    selection = slices, dropped = _selection(x.ndim, **attrs)
+    selection = slices, dropped = selection_of(x.ndim, **attrs)
     names, shifted = letters(x.ndim), _shifted(x, selection)
     kept, shape = [], []
     for dim, (name, size) in enumerate(zip(names, x.shape, strict=True)):
@@ -97,7 +97,7 @@ def _slice_rule(x: TensorSpec, **attrs: Any) -> Signature:
 
 
 def _slice_grad_rule(x: TensorSpec, out_grad: TensorSpec, **attrs: Any) -> Signature:
-    names, shifted = letters(x.ndim), _shifted(x, _selection(x.ndim, **attrs))
+    names, shifted = letters(x.ndim), _shifted(x, selection_of(x.ndim, **attrs))
     halos = tuple(Halo(names[dim], partial(_among, taken), 1) for dim, taken in shifted.items())
     return replace(adjoint(_slice_rule)(x, out_grad, **attrs), halos=halos)
 
@@ -105,7 +105,7 @@ def _slice_grad_rule(x: TensorSpec, out_grad: TensorSpec, **attrs: Any) -> Signa
 Key: TypeAlias = tuple[slice | EllipsisType, ...]
 
 
-def _overlap(selection: Selection, source: Region, result: Region) -> tuple[list[int], Key, Key]:
+def overlap(selection: Selection, source: Region, result: Region) -> tuple[list[int], Key, Key]:
     """The shape of the result's block before dims are dropped, and the keys of what the two blocks share."""
     spans = iter(zip(result.start, result.shape, strict=True))
     shape, theirs, ours = [], [], []
@@ -122,7 +122,7 @@ def _overlap(selection: Selection, source: Region, result: Region) -> tuple[list
 
 
 def _take(x: Array, context: BlockContext, **attrs: Any) -> Array:
-    shape, theirs, ours = _overlap(_selection(x.ndim, **attrs), context.inputs[0], context.outputs[0])
+    shape, theirs, ours = overlap(selection_of(x.ndim, **attrs), context.inputs[0], context.outputs[0])
     out = x[theirs]
     if list(out.shape) != shape:
         out = np.zeros(shape, x.dtype)
@@ -132,7 +132,7 @@ def _take(x: Array, context: BlockContext, **attrs: Any) -> Array:
 
 def _put_back(out_grad: Array, context: BlockContext, **attrs: Any) -> Array:
     source, result = context.inputs
-    shape, theirs, ours = _overlap(_selection(len(source.shape), **attrs), source, result)
+    shape, theirs, ours = overlap(selection_of(len(source.shape), **attrs), source, result)
     x_grad = np.zeros(source.shape, out_grad.dtype)
     x_grad[theirs] = out_grad.reshape(shape)[ours]
     return x_grad

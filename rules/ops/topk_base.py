@@ -134,12 +134,15 @@ def span_of(block: Region, axis: int | None) -> tuple[int, int]:
 
 def require_indices(indices: Array, length: int) -> None:
     if indices.size:
-        low, high = indices.min(), indices.max()
-        require(
-            low >= 0 and high < length,
-            f"indices holds {low if low < 0 else high}, but the axis has {length} elements; "
-            "pass the indices that the forward op gave",
-        )
+        require_within(int(indices.min()), int(indices.max()), length)
+
+
+def require_within(low: int, high: int, length: int) -> None:
+    require(
+        low >= 0 and high < length,
+        f"indices holds {low if low < 0 else high}, but the axis has {length} elements; "
+        "pass the indices that the forward op gave",
+    )
 
 
 def scatter_add(positions: Array, values: Array, length: int, dtype: DType) -> Array:

@@ -117,53 +117,53 @@ class Unfolding:
         algorithm: str,
         dilations: Ints,
     ) -> None:
-        self._image, self._out = (Region(*(tuple(in_nchw(p, data_format)) for p in x)) for x in (image, out))
+        self.held, self._out = (Region(*(tuple(in_nchw(p, data_format)) for p in x)) for x in (image, out))
         self._filter, self._format = filter.shape, data_format
-        self._idle = not (prod(image.shape) and prod(filter.shape) and prod(out.shape))
-        self._box = self._image
+        self.idle = not (prod(image.shape) and prod(filter.shape) and prod(out.shape))
+        self.box = self.held
         """What lies under this rank's windows."""
         spans = []
-        windows = slide(self._image.whole[2:], filter.whole[2:], strides, paddings, algorithm, dilations)
-        for dim, w in enumerate(windows, 2):
+        self.windows = slide(self.held.whole[2:], filter.whole[2:], strides, paddings, algorithm, dilations)
+        for dim, w in enumerate(self.windows, 2):
             first, count = self._out.start[dim], self._out.shape[dim]
-            self._box = self._box.along(dim, *w.covered(first, first + count))
+            self.box = self.box.along(dim, *w.covered(first, first + count))
             spans.append([slice(at, at + count * w.stride, w.stride) for at in range(0, w.span, w.dilation)])
         self._taps = [(slice(None), slice(None), *tap) for tap in product(*spans)]
         """For each element of the filter, the part of the box that it meets."""
 
     def out(self, image: Array, filter: Array) -> Array:
-        out = np.zeros(self._out.shape) if self._idle else self._weights(filter) @ self._columns(image)
+        out = np.zeros(self._out.shape) if self.idle else self._weights(filter) @ self._columns(image)
         return to_format(out.reshape(self._out.shape), self._format)
 
     def image(self, out: Array, filter: Array) -> Array:
-        if self._idle:
-            return to_format(np.zeros(self._image.shape), self._format)
+        if self.idle:
+            return to_format(np.zeros(self.held.shape), self._format)
         shares = self._weights(filter).mT @ self._rows(out)
-        shares = shares.reshape(*self._box.shape[:2], len(self._taps), *self._out.shape[2:])
-        box = np.zeros(self._box.shape, shares.dtype)
+        shares = shares.reshape(*self.box.shape[:2], len(self._taps), *self._out.shape[2:])
+        box = np.zeros(self.box.shape, shares.dtype)
         for index, tap in enumerate(self._taps):
             box[tap] += shares[:, :, index]
-        return to_format(self._box.read(box, self._image.start, self._image.shape), self._format)
+        return to_format(self.box.read(box, self.held.start, self.held.shape), self._format)
 
     def filter(self, image: Array, out: Array) -> Array:
-        if self._idle:
+        if self.idle:
             return np.zeros(self._filter)
         return np.asarray(np.sum(self._rows(out) @ self._columns(image).mT, 0)).reshape(self._filter)
 
     @property
-    def _groups(self) -> int:
-        return self._image.shape[1] // self._filter[1]
+    def groups(self) -> int:
+        return self.held.shape[1] // self._filter[1]
 
     def _weights(self, filter: Array) -> Array:
         """As (groups, outputs, inputs and taps)."""
-        return wide(filter).reshape(self._groups, -1, filter[0].size)
+        return wide(filter).reshape(self.groups, -1, filter[0].size)
 
     def _columns(self, image: Array) -> Array:
         """As (batch, groups, inputs and taps, places)."""
-        box = self._image.read(wide(to_nchw(image, self._format)), self._box.start, self._box.shape)
+        box = self.held.read(wide(to_nchw(image, self._format)), self.box.start, self.box.shape)
         columns = np.stack([box[tap] for tap in self._taps], axis=2)
-        return columns.reshape(len(box), self._groups, -1, prod(self._out.shape[2:]))
+        return columns.reshape(len(box), self.groups, -1, prod(self._out.shape[2:]))
 
     def _rows(self, out: Array) -> Array:
         """As (batch, groups, outputs, places)."""
-        return wide(to_nchw(out, self._format)).reshape(len(out), self._groups, -1, prod(self._out.shape[2:]))
+        return wide(to_nchw(out, self._format)).reshape(len(out), self.groups, -1, prod(self._out.shape[2:]))

@@ -17,7 +17,7 @@ from spmd.rules.calls import Call, given_attrs
 from spmd.rules.declaration import Attrs
 from spmd.rules.inference import POLICIES, infer_spmd
 from spmd.runtime.execution import run_sharded
-from spmd.runtime.groups import Blocks
+from spmd.transport.base import Blocks
 
 from .checks import check
 from .coverage import all_strategies, mesh_of

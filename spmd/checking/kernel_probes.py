@@ -7,6 +7,7 @@ runs lie apart is the function's own rounding.
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from math import log, sqrt
 from typing import NamedTuple
 
@@ -57,6 +58,24 @@ def kernel_probes(
     probe, rng = _Probe(run, arrays, first, terms, regrouped, addends), np.random.default_rng(0)
     for _ in range(PROBES):
         yield probe(rng)
+
+
+def fused_probes(run: Run, arrays: Arrays) -> Iterator[list[Slack]]:
+    """What a fused kernel may add: it rounds on its way, and has its own order of overflows."""
+    results, floats = _attempt(run, arrays), [x for x in arrays if x is not None and is_inexact(x.dtype)]
+    if results is None or not floats:
+        return
+    coarsest, largest = real_dtype(_coarsest(floats)), max(map(magnitude, floats))
+    wide = accumulator(coarsest)
+    huge = largest > sqrt(float_range(wide)[1])
+    errors = [2 * (epsilon(coarsest) * magnitude(x) + epsilon(wide) * largest) for x in results]
+    yield from repeat(
+        [
+            Slack(np.full(x.shape, error), huge & ~np.isfinite(doubles(x)), huge)
+            for x, error in zip(results, errors, strict=True)
+        ],
+        PROBES,
+    )
 
 
 class _Outcome(NamedTuple):

@@ -9,7 +9,7 @@ from spmd.mesh.spec import TensorSpec, make_spec
 from spmd.rules.block_context import BlockContext, Region
 from spmd.rules.calls import Call, bind, given_attrs
 from spmd.rules.patterns import write_shape
-from spmd.runtime.groups import Blocks
+from spmd.transport.base import Blocks
 
 from .trials import Draw, Fault
 

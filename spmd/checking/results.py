@@ -10,6 +10,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.spec import TensorSpec, replicated
 from spmd.rules.calls import Call
 from spmd.rules.strategies import Strategy
+from spmd.runtime.backends import NUMPY, active, as_arrays
 from spmd.runtime.dist_tensor import DistTensor, collect
 from spmd.runtime.moving import view
 from spmd.tensor.kernels import run_whole
@@ -17,7 +18,7 @@ from spmd.tensor.scopes import Scope
 
 from .comparison import Difference, compare
 from .imbalance import imbalance
-from .kernel_probes import kernel_probes, terms_of
+from .kernel_probes import fused_probes, kernel_probes, terms_of
 from .tolerance import Arrays, Probes, Run, Tolerance, added, sizes
 
 Other = TypeVar("Other")
@@ -67,7 +68,7 @@ def compare_op(
     """Each output of an op that has run, against the single-process kernel on the same operands."""
     arrays = [whole(x) for x in operands]
     partials = [_laid(x) if isinstance(x, DistTensor) and x.partial else None for x in operands]
-    tolerance = Tolerance(op_probes(call.run, arrays, partials, terms_of(call), regroups(strategy)))
+    tolerance = Tolerance(call_probes(call, arrays, partials, regroups(strategy)))
     return compare_all(outputs, run_whole(call, arrays) if expected is None else expected, tolerance)
 
 
@@ -88,6 +89,13 @@ def compare_all(found: Sequence[object], expected: Sequence[Array], tolerance: T
         compare(*_laid(got), want, tolerance.widening(index))
         for index, (got, want) in enumerate(zip(found, expected, strict=True))
     ]
+
+
+def call_probes(call: Call, arrays: Arrays, partials: Sequence[Laid | None], regrouped: bool) -> Probes:
+    """Another backend's arithmetic is never the single process's, which is numpy's."""
+    backend = active()
+    probes = op_probes(call.run, arrays, partials, terms_of(call), regrouped or backend is not NUMPY)
+    return added(probes, fused_probes(call.run, arrays)) if backend.rounds_inside(call) else probes
 
 
 def op_probes(
@@ -129,7 +137,7 @@ def whole(value: DistTensor | Other) -> Array | Other:
 def map_blocks(function: Callable[[Array], Array], value: Other) -> Other | DistTensor | Array:
     """A tensor with `function` applied to each of its blocks. Anything else stays as it is."""
     if isinstance(value, DistTensor):
-        return DistTensor(value.spec, {rank: function(block) for rank, block in value.blocks.items()})
+        return DistTensor(value.spec, {rank: function(x) for rank, x in as_arrays(value.blocks).items()})
     return function(value) if isinstance(value, np.ndarray) else value
 
 

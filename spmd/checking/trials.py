@@ -15,10 +15,12 @@ from spmd.mesh.spec import TensorSpec
 from spmd.rules.calls import Call, bind
 from spmd.rules.declaration import Attrs, Op
 from spmd.rules.strategies import Strategy, collectives
+from spmd.runtime.backends import ThroughNumpy
 from spmd.runtime.execution import run_sharded
-from spmd.runtime.groups import Blocks, places
+from spmd.runtime.groups import places
 from spmd.runtime.moving import view
 from spmd.tensor.kernels import BlockMismatch, run_whole
+from spmd.transport.base import Blocks
 from spmd.transport.blas import one_thread
 from spmd.transport.traffic import record_traffic
 from spmd.transport.transport import solo
@@ -27,8 +29,7 @@ from .comparison import compare
 from .data import split_value
 from .flavours import FIRST, Data, arrays_of
 from .imbalance import imbalance
-from .kernel_probes import terms_of
-from .results import op_probes, regroups
+from .results import call_probes, regroups
 from .tolerance import Tolerance
 
 RAISES, WRONG_VALUES = "kernel raises", "wrong values"
@@ -83,7 +84,7 @@ class Draw:
         partials = [
             (x, cut) if x and cut and x.partial else None for x, cut in zip(specs, blocks, strict=True)
         ]
-        probes = op_probes(self.call.run, self.arrays, partials, terms_of(self.call), regrouped)
+        probes = call_probes(self.call, self.arrays, partials, regrouped)
         return (
             Tolerance(probes) if any(partials) else self._tolerances.setdefault(regrouped, Tolerance(probes))
         )
@@ -167,6 +168,7 @@ def bench() -> Iterator[Bench]:
     """A bench on which this process holds every rank, so that under MPI each comes to the same result."""
     with solo(), one_thread(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        warnings.simplefilter("default", ThroughNumpy)
         yield Bench()
 
 

@@ -7,11 +7,12 @@ from spmd.ir.gradients import Watched
 from spmd.ir.nodes import Constant
 from spmd.ir.program import Program
 from spmd.ir.tracing import Traced, trace
-from spmd.mesh.dtypes import Array, as_array, is_inexact
+from spmd.mesh.dtypes import Array, is_inexact
 from spmd.mesh.errors import SpmdError
 from spmd.mesh.spec import TensorSpec, replicated
 from spmd.rules.operands import adapted
 from spmd.rules.patterns import fits
+from spmd.rules.torch_arrays import host_array
 from spmd.runtime.dist_tensor import DistTensor
 from spmd.tensor import trees
 from spmd.tensor.contents import TENSORS
@@ -69,7 +70,7 @@ def _data(path: str, value: object, planned: TensorSpec) -> Array | DistTensor:
         raise SpmdError(f"{path} needs data: an array or a DistTensor like {planned}")
     if isinstance(value, int | float) and type(value) in (int, float) and is_inexact(planned.dtype):
         value = adapted(value, [planned.dtype], path)
-    data = value if isinstance(value, DistTensor) else as_array(value)
+    data = value if isinstance(value, DistTensor) else host_array(value)
     if data.dtype != planned.dtype or not fits(data.shape, planned.shape):
         found = replicated(data.shape, data.dtype)
         raise SpmdError(f"{path} is {found}, but the plan was made for {planned}; convert it, or plan again")

@@ -3,8 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
-from math import lcm
 from typing import NamedTuple, TypeAlias
 
 from spmd.ir.graph import Occurrence
@@ -15,15 +13,25 @@ from spmd.ir.values import Arg, Literal, ShapeOf, Var, blank
 from spmd.mesh.dtypes import Array
 from spmd.mesh.errors import SpmdError
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.resharding import plan_reshard
 from spmd.mesh.spec import TensorSpec
 from spmd.rules.calls import Call, bind
-from spmd.rules.patterns import fits
-from spmd.rules.strategies import build
-from spmd.runtime.dist_tensor import DistTensor, laid_out, run_move, run_strategy
-from spmd.runtime.microbatches import Microbatch, MicrobatchCall, accumulate, stack, take
-from spmd.tensor.dispatch import apply
+from spmd.rules.declaration import wants_context
+from spmd.runtime import fingerprints
+from spmd.runtime.accumulation import accumulate, stack, take
+from spmd.runtime.backends import active
+from spmd.runtime.dist_tensor import DistTensor, distribute, fingerprint_of, laid_out, run_strategy
+from spmd.runtime.execution import ShardedCall
+from spmd.runtime.microbatches import Microbatch, MicrobatchCall
+from spmd.runtime.moving import start_step
 from spmd.tensor.scopes import Scope
 from spmd.tensor.seeds import draw_seeds
+from spmd.transport.base import Blocks, Pending, done
+from spmd.transport.traffic import agreed
+from spmd.transport.transport import current
+
+from .prepared import Move, ReadyOp, prepared
+from .unknown_dims import has_unknown_dims, refuse_stretching, run_at_size
 
 Operands: TypeAlias = Sequence[DistTensor | Array | None]
 
@@ -45,7 +53,7 @@ Observer: TypeAlias = Callable[[Executed], None]
 class Outcome(NamedTuple):
     outputs: list[DistTensor]
     peak: int
-    """The most bytes that the blocks of one of this process's ranks had at once."""
+    """The most bytes that the blocks of one of this process's ranks had at once, if it was observed."""
 
 
 def place_sources(
@@ -64,189 +72,238 @@ def run_executable(
     program: Program, executable: Executable, sources: Sequence[DistTensor], observer: Observer | None = None
 ) -> Outcome:
     """Every process walks the same order of tasks, and works on the ranks that it holds."""
-    machine = _Machine(executable, sources, draw_seeds(program.draws), observer)
-    for fragment, microbatch in executable.walk():
-        machine.run(fragment, microbatch)
+    first_seed, own = draw_seeds(program.draws), prepared(executable)
+    name = f"{program.name} #{own.checksum:08x}" + f" with the seed {first_seed}" * bool(program.draws)
+    given = fingerprints.combined(*map(fingerprint_of, sources)) if current().size > 1 else None
+    run = current().note("run the plan of", name, tensor=given)
+    machine = _Machine(executable, first_seed, observer, fingerprints.of_result(run, given))
     copies: dict[int, list[DistTensor]] = defaultdict(list)
-    for number, _, var in executable.results:
-        copies[number].append(machine.shared[var])
-    pairs = zip(copies.values(), executable.specs(executable.results), strict=True)
-    return Outcome([_joined(own, spec.process_mesh) for own, spec in pairs], machine.peak)
+    with agreed(active().name):
+        machine.store(executable.graph.params, sources, machine.shared)
+        for fragment, microbatch in executable.walk():
+            machine.run(fragment, microbatch)
+        for number, _, var in executable.results:
+            copies[number].append(machine.buffer(var))
+        machine.drain()
+    outputs = [
+        DistTensor(
+            _on(spec.process_mesh, own[0].spec), _joined(own), fingerprints.of_result(run, given, index)
+        )
+        for index, (own, spec) in enumerate(
+            zip(copies.values(), executable.specs(executable.results), strict=True)
+        )
+    ]
+    return Outcome(outputs, machine.peak)
 
 
 def _on(mesh: ProcessMesh, spec: TensorSpec) -> TensorSpec:
     return spec.with_layout(spec.layout, mesh)
 
 
-def _joined(copies: Sequence[DistTensor], mesh: ProcessMesh) -> DistTensor:
-    if len(copies) == 1:
-        return copies[0]
-    blocks = {rank: block for copy in copies for rank, block in copy.blocks.items()}
-    return DistTensor(_on(mesh, copies[0].spec), blocks)
-
-
-def _segments(executable: Executable) -> int:
-    """Into how many stretches the batch dim falls, if all blocks that are cut or stacked are whole ones."""
-    mesh = executable.settings.submeshes[0]
-    computes = (step for step in executable.graph.counts() if isinstance(step, Compute))
-    return lcm(
-        *(
-            mesh.count(c.strategy.outputs[0].axes[c.node.dim])
-            for c in computes
-            if isinstance(c.node, BatchCut)
-        )
-    )
+def _joined(copies: Sequence[DistTensor]) -> Blocks:
+    return {rank: block for copy in copies for rank, block in copy.blocks.items()}
 
 
 class _Machine:
-    """A buffer is held from when its data arrives until it is freed, by its micro-batch or in `shared`."""
+    """A buffer is held from its Wait or its op until it is freed, by its micro-batch or in `shared`.
+
+    Of a send, the data is waited for only when it is first read, or else the stages could not overlap.
+    """
 
     def __init__(
-        self,
-        executable: Executable,
-        sources: Sequence[DistTensor],
-        first_seed: int,
-        observer: Observer | None,
+        self, executable: Executable, first_seed: int, observer: Observer | None, fingerprint: int | None
     ) -> None:
         self._executable, self._first_seed, self._observer = executable, first_seed, observer
+        self._prepared, self._fingerprint = prepared(executable), fingerprint
         self.shared: dict[Arg, DistTensor] = {}
         self.peak = 0
         self._microbatches: dict[int, dict[Arg, DistTensor]] = defaultdict(dict)
         self._own, self._mesh = self.shared, executable.settings.submeshes[0]
-        self._microbatch = Microbatch(0, executable.settings.microbatches, _segments(executable))
+        self._microbatch = Microbatch(0, executable.settings.microbatches, self._prepared.segments)
         self._shapes: dict[Arg, TensorSpec] = {}
         """Of the buffers, freed or not."""
         self._held = Counter[int]()
         """The bytes of each rank."""
-        self._started: dict[Arg, tuple[Start, Scope]] = {}
-        self._unrolled = cache(lambda fragment: list(fragment.graph.unrolled()))
-        ops = (instruction for instruction in executable.graph.counts() if isinstance(instruction, Compute))
-        self._differentiated = any(op.node.scope.phase == "backward" for op in ops)
-        self._store(executable.graph.params, sources, self.shared)
+        self._started: dict[Arg, tuple[Start, Scope, DistTensor]] = {}
+        self._in_flight: dict[int, tuple[DistTensor, Pending[Blocks]]] = {}
+        """The tensors that still lack their blocks, by their ids."""
 
     def run(self, fragment: Fragment, microbatch: int) -> None:
         executable = self._executable
         self._mesh = executable.settings.submeshes[executable.submesh(fragment)]
         self._own = self._microbatches[microbatch] if executable.runs(fragment) > 1 else self.shared
         self._microbatch = self._microbatch._replace(number=microbatch)
-        for occurrence in self._unrolled(fragment):
+        for occurrence in self._prepared.unrolled(fragment):
             self._execute(occurrence)
 
-    def _execute(self, occurrence: Occurrence[Instruction]) -> None:
-        instruction, args, executed = occurrence.step, occurrence.args, None
-        if isinstance(instruction, Start):
-            self._started[occurrence.results[0]] = instruction, occurrence.overrides.scope(instruction.node)
-        elif isinstance(instruction, Wait):
-            source, (start, scope) = self._buffer(args[0]), self._started.pop(args[1])
-            executed = Executed(start, scope, start.node.call, [source], [self._moved(start, source)])
-        elif isinstance(instruction, Compute) and isinstance(instruction.node, Apply):
-            executed = self._apply(instruction, instruction.node, occurrence)
-        elif isinstance(instruction, Compute):
-            if instruction.overwrites is not None and occurrence.results[0] not in self.shared:
-                self._take_over(args[instruction.overwrites], occurrence.results[0])
-            return self._cut_or_collect(instruction, self._buffer(args[0]), occurrence.results[0])
-        for var in released(instruction, args):
-            self._held.subtract(_sizes(self._own.pop(var)))
-        if executed:
-            self._store(occurrence.results or args[1:], executed.results, self._own)
-            if self._observer:
-                self._observer(executed)
-
-    def _store(
+    def store(
         self, buffers: Sequence[Arg], tensors: Sequence[DistTensor], holder: dict[Arg, DistTensor]
     ) -> None:
         for var, tensor in zip(buffers, tensors, strict=True):
             holder[var], self._shapes[var] = tensor, tensor.spec
-            self._held.update(_sizes(tensor))
-        self.peak = max(self.peak, max(self._held.values(), default=0))
+            if self._observer:
+                self._held.update(_sizes(tensor))
+                self.peak = max([self.peak, *self._held.values()])
 
-    def _buffer(self, var: Arg) -> DistTensor:
-        return self._own[var] if var in self._own else self.shared[var]
+    def buffer(self, var: Arg) -> DistTensor:
+        tensor = self._own[var] if var in self._own else self.shared[var]
+        return self._arrived(tensor) if self._in_flight else tensor
 
-    def _operand(self, arg: Arg) -> DistTensor | Array | None:
-        if isinstance(arg, Literal):
-            return arg.array
-        if isinstance(arg, ShapeOf):
-            return blank(self._shapes[arg.var])
-        return None if arg is None else self._buffer(arg)
+    def drain(self) -> None:
+        for tensor, _ in list(self._in_flight.values()):
+            self._arrived(tensor)
+
+    def _arrived(self, tensor: DistTensor) -> DistTensor:
+        if entry := self._in_flight.pop(id(tensor), None):
+            tensor.blocks = entry[1]()
+        return tensor
+
+    def _execute(self, occurrence: Occurrence[Instruction]) -> None:
+        instruction, args = occurrence.step, occurrence.args
+        if isinstance(instruction, Start):
+            scope, target = occurrence.overrides.scope(instruction.node), self._start(instruction, args[0])
+            self._started[occurrence.results[0]] = instruction, scope, target
+        elif isinstance(instruction, Wait):
+            self._wait(*args)
+        elif not isinstance(instruction, Compute):
+            self._release(instruction, args)
+        elif isinstance(instruction.node, Apply):
+            self._apply(instruction, instruction.node, occurrence)
+        else:
+            if instruction.overwrites is not None and occurrence.results[0] not in self.shared:
+                self._take_over(args[instruction.overwrites], occurrence.results[0])
+            self._cut_or_collect(instruction, self.buffer(args[0]), occurrence.results[0])
+
+    def _release(self, instruction: Instruction, args: Sequence[Arg]) -> None:
+        for var in released(instruction, args):
+            tensor = self._own.pop(var)
+            if self._observer:
+                self._held.subtract(_sizes(tensor))
+
+    def _start(self, start: Start, var: Arg) -> DistTensor:
+        source = self.buffer(var)
+        key = start, source.spec
+        if key not in self._prepared.moves:
+            self._prepared.moves[key] = self._move(start, source.spec)
+        (steps, spec), pending = self._prepared.moves[key], done(source.blocks)
+        for step in steps:
+            pending = start_step(step, pending())
+        target = DistTensor(spec, {}, self._fingerprint)
+        self._in_flight[id(target)] = target, pending
+        return target
+
+    def _move(self, start: Start, source: TensorSpec) -> Move:
+        mesh = self._mesh if start.receiver is None else self._executable.settings.submeshes[start.receiver]
+        target, step = _on(mesh, start.target.spec), start.step
+        if start.receiver is not None or None in target.shape:  # the best way there depends on the size
+            target = target.with_shape(source.shape)
+            return Move(tuple(plan_reshard(source, target).steps), target)
+        return Move((replace(step, src=_on(mesh, step.src), dst=_on(mesh, step.dst)),), target)
+
+    def _wait(self, source_var: Arg, target_var: Arg) -> None:
+        source, (start, scope, target) = self.buffer(source_var), self._started.pop(target_var)
+        if start.receiver is None or self._observer:
+            self._arrived(target)
+        self.store([target_var], [target], self._own)
+        if self._observer:
+            self._observer(Executed(start, scope, start.node.call, [source], [target]))
 
     def _take_over(self, donated: Arg, result: Var) -> None:
         """Later micro-batches read the blocks that the earlier write to, which must not be the caller's."""
-        given = self.shared[donated]
-        own = DistTensor(given.spec, {rank: block.copy() for rank, block in given.blocks.items()})
+        given = self._arrived(self.shared[donated])
+        own = DistTensor(given.spec, {rank: active().copy(block) for rank, block in given.blocks.items()})
         self._held.subtract(_sizes(given))
-        self._store([result], [own], self.shared)
+        self.store([result], [own], self.shared)
         self.shared[donated] = own
 
     def _cut_or_collect(self, instruction: Compute, tensor: DistTensor, result: Var) -> None:
         node, earlier = instruction.node, self.shared.get(result)
         if isinstance(node, Take):
-            return self._store([result], [take(tensor, node.dim, self._microbatch)], self._own)
+            return self.store([result], [take(tensor, node.dim, self._microbatch)], self._own)
         if isinstance(node, Accumulate):
             total = accumulate(earlier, tensor, node.kind, self._microbatch.of)
         else:
             assert isinstance(node, BatchCut)
             total = stack(earlier, tensor, node.dim, self._microbatch)
         if earlier is None:
-            self._store([result], [total], self.shared)
+            self.store([result], [total], self.shared)
 
-    def _moved(self, start: Start, source: DistTensor) -> DistTensor:
-        mesh = self._mesh if start.receiver is None else self._executable.settings.submeshes[start.receiver]
-        target, step = _on(mesh, start.target.spec), start.step
-        if start.receiver is not None or None in target.shape:  # the best way there depends on the size
-            return laid_out(source, target.with_shape(source.shape))
-        return run_move(replace(step, src=_on(mesh, step.src), dst=_on(mesh, step.dst)), source, target)
-
-    def _apply(self, instruction: Compute, node: Apply, occurrence: Occurrence[Instruction]) -> Executed:
-        overrides, operands = occurrence.overrides, [self._operand(arg) for arg in occurrence.args]
-        scope, attrs = overrides.scope(node), node.attrs_in_run(overrides.seed(node), self._first_seed)
+    def _apply(self, instruction: Compute, node: Apply, occurrence: Occurrence[Instruction]) -> None:
         try:
-            if node.microbatched:
-                whole, factor = node.microbatched
-                call: Call = MicrobatchCall.of(bind(whole.op, whole.inputs, attrs), factor, self._microbatch)
+            if ready := self._ready(instruction, node, occurrence):
+                inputs, call = list(ready.known), ready.sharded.call
+                for index in ready.read:
+                    inputs[index] = self.buffer(occurrence.args[index]).blocks
+                results = [
+                    DistTensor(spec, own, self._fingerprint) for spec, own in ready.sharded.run(inputs)
+                ]
             else:
-                call = bind(node.call.op, operands, attrs)
-            return Executed(instruction, scope, call, operands, self._compute(instruction, call, operands))
+                call = self._bound(node, occurrence)
+                results = self._compute(instruction, call, self._operands(occurrence))
         except SpmdError as error:
-            raise type(error)(f"{scope}: {error}") from None
+            raise type(error)(f"{occurrence.overrides.scope(node)}: {error}") from None
+        operands = self._operands(occurrence) if self._observer else []
+        self._release(instruction, occurrence.args)
+        self.store(occurrence.results, results, self._own)
+        if self._observer:
+            self._observer(Executed(instruction, occurrence.overrides.scope(node), call, operands, results))
+
+    def _ready(
+        self, instruction: Compute, node: Apply, occurrence: Occurrence[Instruction]
+    ) -> ReadyOp | None:
+        """None for an op that draws random numbers or has unknown dims, which is bound anew in each run."""
+        placed = node.microbatched and (instruction.strategy.spread or wants_context(node.call.op.kernel))
+        key, ops = (instruction, self._mesh, placed and self._microbatch.number), self._prepared.ops
+        if key not in ops:
+            fixed = node.seed is None and not has_unknown_dims(node.call)
+            ops[key] = (
+                self._make_ready(instruction, self._bound(node, occurrence), occurrence) if fixed else None
+            )
+        return ops[key]
+
+    def _make_ready(
+        self, instruction: Compute, call: Call, occurrence: Occurrence[Instruction]
+    ) -> ReadyOp | None:
+        ready = ReadyOp(ShardedCall(call, self._mesh, instruction.strategy), [None] * len(call.inputs), [])
+        for index, (arg, layout) in enumerate(
+            zip(instruction.args, instruction.strategy.inputs, strict=False)
+        ):
+            if arg is None or layout is None or index in call.signature.shape_only:
+                continue
+            if isinstance(arg, Literal):
+                ready.known[index] = distribute(arg.array, arg.spec.with_layout(layout, self._mesh)).blocks
+            elif (
+                isinstance(arg, Var) and isinstance(occurrence.args[index], Var) and arg.spec.layout == layout
+            ):
+                ready.read.append(index)
+            else:
+                return None
+        return ready
+
+    def _operands(self, occurrence: Occurrence[Instruction]) -> Operands:
+        return [self._operand(arg) for arg in occurrence.args]
+
+    def _operand(self, arg: Arg) -> DistTensor | Array | None:
+        if isinstance(arg, Literal):
+            return arg.array
+        if isinstance(arg, ShapeOf):
+            return blank(self._shapes[arg.var])
+        return None if arg is None else self.buffer(arg)
+
+    def _bound(self, node: Apply, occurrence: Occurrence[Instruction]) -> Call:
+        attrs = node.attrs_in_run(occurrence.overrides.seed(node), self._first_seed)
+        if not node.microbatched:
+            return bind(node.call.op, self._operands(occurrence), attrs)
+        whole, factor = node.microbatched
+        return MicrobatchCall.of(bind(whole.op, whole.inputs, attrs), factor, self._microbatch)
 
     def _compute(self, instruction: Compute, call: Call, operands: Operands) -> list[DistTensor]:
-        planned, strategy = instruction.node.call, instruction.strategy
-        if not any(spec and None in spec.shape for spec in planned.inputs + planned.outputs):
-            return run_strategy(call, self._mesh, strategy, operands)
-        if self._differentiated:
-            _refuse_stretching(planned, call)
-        # At some sizes the signature is another, or blocks no longer line up. The op then finds its own way.
-        same = all(
-            getattr(planned.signature, part) == getattr(call.signature, part)
-            for part in ("inputs", "outputs", "whole", "spread", "linear")
-        )
-        if same and build(call, self._mesh.shape, strategy.shards, strategy.passing):
-            results = run_strategy(call, self._mesh, strategy, operands)
-        else:
-            outputs = apply(call.op, operands, call.attrs)
-            results = list(outputs) if isinstance(outputs, tuple) else [outputs]
-        specs = [_on(self._mesh, var.spec) for var in instruction.results]
-        for result, spec in zip(results, specs, strict=True):
-            if not fits(result.shape, spec.shape):
-                raise SpmdError(
-                    f"{call} gives shape {list(result.shape)} where {spec} was planned; plan at this size"
-                )
-        return [laid_out(out, spec.with_shape(out.shape)) for out, spec in zip(results, specs, strict=True)]
+        if not has_unknown_dims(instruction.node.call):
+            return run_strategy(call, self._mesh, instruction.strategy, operands)
+        if self._prepared.differentiated:
+            refuse_stretching(instruction.node.call, call)
+        return run_at_size(instruction, call, self._mesh, operands)
 
 
 def _sizes(tensor: DistTensor) -> dict[int, int]:
     return {rank: block.nbytes for rank, block in tensor.blocks.items()}
-
-
-def _refuse_stretching(planned: Call, actual: Call) -> None:
-    """A gradient sums over the dims that were broadcast, so the plan has to know which they are."""
-    lengths: dict[str, set[int | None]] = {}
-    for dims, spec in zip(planned.signature.inputs, actual.inputs, strict=True):
-        for dim, size in zip(dims or (), spec.shape if spec else (), strict=True):
-            if len(dim) == 1 and dim[0] not in planned.signature.whole | planned.signature.haloed:
-                lengths.setdefault(dim[0], set()).add(size)
-    if any(len(sizes) > 1 for sizes in lengths.values()):
-        raise SpmdError(
-            f"{actual} broadcasts a dim that was planned as unknown; give that dim the size 1 in the plan"
-        )

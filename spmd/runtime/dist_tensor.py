@@ -9,28 +9,29 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from spmd.mesh.drawable import Drawable
-from spmd.mesh.dtypes import Array, as_array
+from spmd.mesh.dtypes import Array
 from spmd.mesh.errors import SpmdError
 from spmd.mesh.layout import DimsMapping, PartialDims, Placement
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import combine
 from spmd.mesh.resharding import plan_reshard
 from spmd.mesh.spec import TensorSpec, checked_mesh, replicated
-from spmd.mesh.steps import Step
 from spmd.rules.calls import Call
 from spmd.rules.declaration import Attrs, Op
 from spmd.rules.inference import infer_spmd
 from spmd.rules.strategies import Strategy, communicates
+from spmd.rules.torch_arrays import host_array
 from spmd.tensor.dispatch import Operand
 from spmd.tensor.memory import require_room
 from spmd.tensor.numpy.protocol import refuse
 from spmd.tensor.seeds import seeded
 from spmd.tensor.tensor import Tensor
+from spmd.transport.base import Blocks
 from spmd.transport.transport import current
 
 from . import fingerprints
-from .execution import run_sharded
-from .groups import Blocks
+from .backends import active, as_arrays
+from .execution import ShardedCall
 from .moving import held_ranks, run_step, view
 
 Ours = TypeVar("Ours", bound=Operand)
@@ -40,7 +41,7 @@ Value = TypeVar("Value", bound=Operand | ArrayLike)
 class DistTensor(Tensor, Drawable):
     """A `spec`, and the `blocks` of the mesh ranks that this process holds.
 
-    Make one with `shard_tensor` or `from_blocks`. Under MPI every process makes the same calls.
+    Make one with `shard_tensor` or `from_blocks`. Under a launcher every process makes the same calls.
     """
 
     __slots__ = ("__weakref__", "_fingerprint", "blocks", "spec")
@@ -67,15 +68,15 @@ class DistTensor(Tensor, Drawable):
             raise SpmdError("from_blocks takes a TensorSpec and a function from a rank to its block")
         current().note("make", spec.with_shape(spec.sizes), spec.process_mesh)
         require_room([spec])
-        blocks = {}
+        blocks, backend = {}, active()
         for rank in held_ranks(spec):
-            array, shape = as_array(block(rank)), spec.block_shape(rank)
-            if array.shape != shape or array.dtype != spec.dtype:
+            shape = spec.block_shape(rank)
+            blocks[rank] = own = backend.copy(block(rank))
+            if own.shape != shape or backend.dtype_of(own) != spec.dtype:
                 raise SpmdError(
                     f"rank {rank}'s block of {spec} must be {spec.dtype}{list(shape)}, "
-                    f"not {array.dtype}{list(array.shape)}; spec.block(rank) gives its slices"
+                    f"not {backend.dtype_of(own)}{list(own.shape)}; spec.block(rank) gives its slices"
                 )
-            blocks[rank] = array.copy()
         return cls(spec, blocks)
 
     @property
@@ -119,14 +120,14 @@ class DistTensor(Tensor, Drawable):
     def _reshard(self, target: TensorSpec) -> "DistTensor":
         src, (blocks, fingerprint) = self.spec, _held(self)
         if src == target:
-            return DistTensor(target, dict(blocks), fingerprint)
+            return DistTensor(target, blocks, fingerprint)
         require_room([target])
         plan = plan_reshard(src, target)
         sent = None if plan.bytes == 0 else fingerprint
         call = current().note("reshard", src, src.mesh, "to", target, target.mesh, tensor=sent)
         for step in plan.steps:
             blocks = run_step(step, blocks)
-        return DistTensor(target, dict(blocks), fingerprints.of_result(call, fingerprint))
+        return DistTensor(target, blocks, fingerprints.of_result(call, fingerprint))
 
     def __repr__(self) -> str:
         return f"DistTensor({self.spec} on {self.spec.mesh})"
@@ -164,7 +165,7 @@ def shard_tensor(
     """
     if isinstance(array, Operand):
         return reshard(array, mesh, placements, dims_mapping=dims_mapping, partial=partial)
-    whole = as_array(array)
+    whole = host_array(array)
     return distribute(whole, _target(whole, mesh, placements, dims_mapping, partial))
 
 
@@ -182,7 +183,7 @@ def reshard(
     """
     if isinstance(tensor, Operand):
         return cast(Value, tensor._reshard(_target(tensor, mesh, placements, dims_mapping, partial)))
-    _target(as_array(tensor), mesh, placements, dims_mapping, partial)
+    _target(host_array(tensor), mesh, placements, dims_mapping, partial)
     return tensor
 
 
@@ -198,15 +199,8 @@ def distribute(array: Array, spec: TensorSpec) -> DistTensor:
 def laid_out(value: DistTensor | Array, spec: TensorSpec) -> DistTensor:
     """A DistTensor or a replicated array in the layout `spec`, which all processes must agree on."""
     tensor = _in_layout(value, spec)
-    current().note("take", spec, spec.mesh, tensor=_held(tensor).fingerprint)
+    current().note("take", spec, spec.mesh, tensor=fingerprint_of(tensor))
     return tensor
-
-
-def run_move(step: Step, tensor: DistTensor, target: TensorSpec) -> DistTensor:
-    """One step of a reshard. `target` is where the step ends, and may also name mesh dims of size 1."""
-    blocks, fingerprint = _held(tensor)
-    call = current().note(step, tensor=fingerprint)
-    return DistTensor(target, run_step(step, blocks), fingerprints.of_result(call, fingerprint))
 
 
 def run_strategy(
@@ -228,10 +222,10 @@ def run_strategy(
     ]
     noted = source = None
     if transport.size > 1:
-        source = fingerprints.combined(*(_held(x).fingerprint for x in inputs if x is not None))
+        source = fingerprints.combined(*(fingerprint_of(x) for x in inputs if x is not None))
         talks = communicates(call, mesh.shape, strategy) or any(None in spec.shape for spec in call.outputs)
         noted = transport.note(call.op.name, *specs, call.attrs, mesh, tensor=source if talks else None)
-    outputs = run_sharded(call, mesh, strategy, [None if x is None else x.blocks for x in inputs])
+    outputs = ShardedCall(call, mesh, strategy).run([None if x is None else x.blocks for x in inputs])
     return [
         DistTensor(spec, blocks, fingerprints.of_result(noted, source, index))
         for index, (spec, blocks) in enumerate(outputs)
@@ -253,9 +247,10 @@ def running_ops_with(runner: Runner) -> Iterator[None]:
 
 
 def collect(tensor: DistTensor, ranks: Sequence[int]) -> Blocks:
-    """These ranks' blocks, on every process. This is for inspection, and is not counted as traffic."""
+    """These ranks' blocks as arrays, on every process. This is for inspection, and is not counted."""
     transport, spec = current(), tensor.spec
-    held, fingerprint = _held(tensor, ranks)
+    held, fingerprint = _share(tensor, ranks)
+    held = as_arrays(held)
     transport.note("read", spec, spec.mesh, tensor=fingerprint)
     fetched = {
         rank: np.empty(spec.block_shape(rank), spec.dtype) for rank in ranks if not transport.holds(rank)
@@ -268,13 +263,23 @@ def collect(tensor: DistTensor, ranks: Sequence[int]) -> Blocks:
     return fetched | held
 
 
+def fingerprint_of(tensor: DistTensor) -> int | None:
+    return _share(tensor).fingerprint
+
+
 class _Held(NamedTuple):
     blocks: Blocks
     fingerprint: int | None
     """None in a single process."""
 
 
-def _held(tensor: DistTensor, ranks: Sequence[int] | None = None) -> _Held:
+def _held(tensor: DistTensor) -> _Held:
+    """This process's share of a tensor, in blocks of the active backend."""
+    (blocks, fingerprint), adopt = _share(tensor), active().adopt
+    return _Held({rank: adopt(block) for rank, block in blocks.items()}, fingerprint)
+
+
+def _share(tensor: DistTensor, ranks: Sequence[int] | None = None) -> _Held:
     """This process's share of a tensor, or of some of its ranks. The tensor may come from another job."""
     transport, blocks = current(), tensor.blocks
     if transport.size == 1 and ranks is None and len(blocks) == tensor.process_mesh.size:
@@ -291,7 +296,8 @@ def _held(tensor: DistTensor, ranks: Sequence[int] | None = None) -> _Held:
         return _Held(share, None)
     if tensor._fingerprint is None:
         return _Held(
-            share, fingerprints.combined(*(fingerprints.of_array(blocks[r]) for r in sorted(blocks)))
+            share,
+            fingerprints.combined(*(fingerprints.of_array(host_array(blocks[r])) for r in sorted(blocks))),
         )
     return _Held(share, tensor._fingerprint)
 

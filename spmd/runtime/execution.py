@@ -3,56 +3,134 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise, permutations
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from spmd.mesh.blocks import Shape, Sizes, block_at
-from spmd.mesh.dtypes import Array, DType
+from spmd.mesh.dtypes import Block, DType
 from spmd.mesh.layout import Axes, Layout
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.spec import TensorSpec
 from spmd.rules.block_context import AllGather, AllReduce, BlockContext, Exchange, Region, Request
-from spmd.rules.calls import Call, as_outputs
+from spmd.rules.calls import Call
 from spmd.rules.halos import fetches
 from spmd.rules.strategies import Strategy
 from spmd.tensor.kernels import BlockMismatch, check_outputs
 from spmd.tensor.memory import require_room
-from spmd.transport.blas import one_thread
+from spmd.transport.base import Blocks, Groups
+from spmd.transport.traffic import agreed
 from spmd.transport.transport import current
 
-from .groups import Blocks, Groups, all_gather, all_reduce, places, trade
+from .backends import Arguments, Kernel, active, as_arrays
+from .groups import all_gather, all_reduce, places, trade
 from .halos import fetch_halo
+from .microbatches import MicrobatchCall
+
+
+class ShardedCall:
+    """An op under one strategy, made ready for this process's ranks and the active backend.
+
+    All that does not depend on the data is worked out here, once, so that a plan's steps cost little.
+    """
+
+    def __init__(self, call: Call, mesh: ProcessMesh, strategy: Strategy) -> None:
+        self.call, self._mesh, self._spread, self._backend = call, mesh, strategy.spread, active()
+        pairs = zip(call.outputs, strategy.outputs, strict=True)
+        self._specs = [spec.with_layout(layout, mesh) for spec, layout in pairs]
+        self._sized = not any(None in spec.shape for spec in self._specs)
+        require_room(self._specs)
+        held = filter(current().holds, mesh.process_ids)
+        self._contexts = {rank: context_of(call, mesh, strategy, rank) for rank in held}
+        self._fetches = fetches(call, mesh.shape, strategy.shards)
+        self._kernels: dict[int, Kernel] = {}
+        self._blanks = {rank: self._blanks_at(context) for rank, context in self._contexts.items()}
+
+    def run(self, inputs: Sequence[Blocks | None]) -> list[tuple[TensorSpec, Blocks]]:
+        """The inputs already lie as the strategy needs them. Of one whose shape alone counts, pass None."""
+        contexts, backend = self._contexts, self._backend
+        for fetch in self._fetches:
+            fetched, contexts = fetch_halo(fetch, self._mesh, inputs[fetch.input] or {}, contexts)
+            inputs = [fetched if index == fetch.input else x for index, x in enumerate(inputs)]
+        arguments: dict[int, Arguments] = {
+            rank: [blanks.get(index) if x is None else x[rank] for index, x in enumerate(inputs)]
+            for rank, blanks in self._blanks.items()
+        }
+        with backend.computing():
+            if self._spread:
+                results = self._run_stages(arguments, contexts)
+            else:
+                results = {rank: self._kernel(rank, own)(arguments[rank]) for rank, own in contexts.items()}
+        tensors: list[tuple[TensorSpec, Blocks]] = [(spec, {}) for spec in self._specs]
+        for rank, outputs in results.items():
+            check_outputs(self.call, outputs, contexts[rank].outputs, f" on rank {rank}", backend.dtype_of)
+            for (_, blocks), block in zip(tensors, outputs, strict=True):
+                blocks[rank] = block
+        return tensors if self._sized else [(_measured(spec, blocks), blocks) for spec, blocks in tensors]
+
+    def _blanks_at(self, context: BlockContext) -> dict[int, Block]:
+        """Stand-ins that take no memory, for the inputs whose values are never read."""
+        return {
+            index: self._backend.adopt(np.broadcast_to(np.zeros((), spec.dtype), context.inputs[index].shape))
+            for index in self.call.signature.shape_only
+            if (spec := self.call.inputs[index])
+        }
+
+    def _kernel(self, rank: int, context: BlockContext) -> Kernel:
+        if rank not in self._kernels:
+            call, backend = self.call, self._backend
+            cut = isinstance(call, MicrobatchCall) and call.kernel_on(backend, context)
+            self._kernels[rank] = cut or backend.kernel(call, context)
+        return self._kernels[rank]
+
+    def _run_stages(
+        self, arguments: Mapping[int, Arguments], contexts: Mapping[int, BlockContext]
+    ) -> dict[int, list[Block]]:
+        """Advance every rank's distributed kernel in step, serving each collective that the rule declares."""
+        call, backend, groups = self.call, self._backend, self._mesh.groups(self._spread)
+        if call.op.distributed is None:
+            raise BlockMismatch(f"{call}: its rule spreads a factor, but it has no distributed kernel")
+        stages = {
+            rank: call.stages_on(backend, arguments[rank], context)
+            if isinstance(call, MicrobatchCall)
+            else backend.stages(call, arguments[rank], context)
+            for rank, context in contexts.items()
+        }
+        replies: Mapping[int, object] = dict.fromkeys(stages)
+        results, parts = {}, tuple(self._mesh.shape[axis] for axis in self._spread)
+        yields = [
+            each for each in call.signature.collectives for _ in (each.rounds(parts) if each.rounds else [1])
+        ]
+        for declared in (*yields, None):
+            requests = {}
+            for rank, stage in stages.items():
+                try:
+                    requests[rank] = stage.send(replies[rank])
+                except StopIteration as finished:
+                    results[rank] = finished.value
+            kind = None if declared is None else "exchange" if declared.arriving else declared.kind
+            if any(_KINDS.get(type(requests.get(rank))) != kind for rank in stages):
+                raise BlockMismatch(
+                    f"{call}: its distributed kernel does not make the collectives that it declares"
+                )
+            if declared:
+                _require_matching(call, groups, requests)
+                with agreed(backend.name):
+                    replies = _serve("all_to_all" if declared.arriving else declared.kind, groups, requests)
+        return results
 
 
 def run_sharded(
     call: Call, mesh: ProcessMesh, strategy: Strategy, inputs: Sequence[Blocks | None]
 ) -> list[tuple[TensorSpec, Blocks]]:
-    """Run the op on inputs that already lie as `strategy` needs them."""
-    transport = current()
-    specs = [
-        spec.with_layout(layout, mesh) for spec, layout in zip(call.outputs, strategy.outputs, strict=True)
+    """Run the op on the active backend, from numpy's blocks to numpy's."""
+    adopt, unread = active().adopt, call.signature.shape_only
+    adopted = [
+        None if blocks is None or index in unread else {rank: adopt(x) for rank, x in blocks.items()}
+        for index, blocks in enumerate(inputs)
     ]
-    require_room(specs)
-    contexts = {
-        rank: context_of(call, mesh, strategy, rank) for rank in mesh.process_ids if transport.holds(rank)
-    }
-    inputs = list(inputs)
-    for fetch in fetches(call, mesh.shape, strategy.shards):
-        inputs[fetch.input], contexts = fetch_halo(fetch, mesh, inputs[fetch.input] or {}, contexts)
-    arguments = {rank: _arguments(call, inputs, rank, context) for rank, context in contexts.items()}
-    with one_thread():
-        if strategy.spread:
-            parts = tuple(mesh.shape[axis] for axis in strategy.spread)
-            results = _run_stages(call, mesh.groups(strategy.spread), parts, arguments, contexts)
-        else:
-            results = {rank: call.run(arguments[rank], context) for rank, context in contexts.items()}
-    for rank, outputs in results.items():
-        check_outputs(call, outputs, contexts[rank].outputs, f" on rank {rank}")
-    tensors = [
-        (spec, {rank: outputs[i] for rank, outputs in results.items()}) for i, spec in enumerate(specs)
-    ]
-    return [(_measured(spec, blocks), blocks) for spec, blocks in tensors]
+    return [(spec, as_arrays(blocks)) for spec, blocks in ShardedCall(call, mesh, strategy).run(adopted)]
 
 
 def context_of(call: Call, mesh: ProcessMesh, strategy: Strategy, rank: int) -> BlockContext:
@@ -84,51 +162,6 @@ def _region(shape: Shape, axes: tuple[Axes, ...], grid: Sizes, coords: Sizes) ->
     return Region(Region.entire(shape).whole, tuple(part.start for part in block), lengths)
 
 
-def _arguments(
-    call: Call, inputs: Sequence[Blocks | None], rank: int, context: BlockContext
-) -> list[Array | None]:
-    arguments = [None if blocks is None else blocks[rank] for blocks in inputs]
-    for index in call.signature.shape_only:
-        if spec := call.inputs[index]:
-            arguments[index] = np.broadcast_to(np.zeros((), spec.dtype), context.inputs[index].shape)
-    return arguments
-
-
-def _run_stages(
-    call: Call,
-    groups: Groups,
-    parts: Sizes,
-    arguments: dict[int, list[Array | None]],
-    contexts: dict[int, BlockContext],
-) -> dict[int, list[Array]]:
-    """Advance every rank's distributed kernel in step, serving each collective that the rule declares."""
-    if call.op.distributed is None:
-        raise BlockMismatch(f"{call}: its rule spreads a factor, but it has no distributed kernel")
-    stages = {rank: call.stages(arguments[rank], contexts[rank]) for rank in contexts}
-    replies: Mapping[int, Array | list[Array] | None] = dict.fromkeys(stages)
-    results = {}
-    yields = [
-        each for each in call.signature.collectives for _ in (each.rounds(parts) if each.rounds else [1])
-    ]
-    for declared in (*yields, None):
-        requests = {}
-        for rank, stage in stages.items():
-            try:
-                with np.errstate(all="ignore"):
-                    requests[rank] = stage.send(replies[rank])
-            except StopIteration as finished:
-                results[rank] = as_outputs(finished.value)
-        kind = None if declared is None else "exchange" if declared.arriving else declared.kind
-        if any(_KINDS.get(type(requests.get(rank))) != kind for rank in stages):
-            raise BlockMismatch(
-                f"{call}: its distributed kernel does not make the collectives that it declares"
-            )
-        if kind:
-            _require_matching(call, groups, requests)
-            replies = _serve(kind, groups, requests)
-    return results
-
-
 _KINDS: dict[type, str] = {AllReduce: "all_reduce", AllGather: "all_gather", Exchange: "exchange"}
 
 
@@ -157,7 +190,7 @@ class _Buffer(NamedTuple):
 
 def _sent(request: Request, peer: int) -> _Buffer:
     if isinstance(request, Exchange):
-        return _Buffer(request.pieces[peer].dtype, (request.pieces[peer].size,))
+        return _Buffer(request.pieces[peer].dtype, (prod(request.pieces[peer].shape),))
     array = request.array
     return _Buffer(array.dtype, array.shape, request.kind if isinstance(request, AllReduce) else None)
 
@@ -168,24 +201,23 @@ def _expected(request: Request, peer: int) -> _Buffer:
     return _sent(request, peer)
 
 
-def _serve(kind: str, groups: Groups, requests: dict[int, Request]) -> Mapping[int, Array | list[Array]]:
-    if kind == "exchange":
-        return _exchange(groups, {rank: r for rank, r in requests.items() if isinstance(r, Exchange)})
-    arrays = {rank: np.asarray(request[0]) for rank, request in requests.items()}
+def _serve(kind: str, groups: Groups, requests: dict[int, Request]) -> Mapping[int, Block | list[Block]]:
+    if kind not in ("all_gather", "all_reduce"):
+        return _exchange(kind, groups, {rank: r for rank, r in requests.items() if isinstance(r, Exchange)})
+    blocks: Blocks = {rank: request[0] for rank, request in requests.items()}
     if kind == "all_gather":
-        return all_gather(groups, arrays)
-    return all_reduce(
-        groups, next((r.kind for r in requests.values() if isinstance(r, AllReduce)), "sum"), arrays
-    )
+        return all_gather(groups, blocks)()
+    reduction = next((r.kind for r in requests.values() if isinstance(r, AllReduce)), "sum")
+    return all_reduce(groups, reduction, blocks)()
 
 
-def _exchange(groups: Groups, requests: dict[int, Exchange]) -> dict[int, list[Array]]:
-    place = places(groups)
+def _exchange(kind: str, groups: Groups, requests: dict[int, Exchange]) -> dict[int, list[Block]]:
+    place, empty = places(groups), active().empty
     replies = {
-        rank: [pieces[i] if i == place[rank] else np.empty(n, pieces[i].dtype) for i, n in enumerate(counts)]
+        rank: [pieces[i] if i == place[rank] else empty((n,), pieces[i].dtype) for i, n in enumerate(counts)]
         for rank, (pieces, counts) in requests.items()
     }
-    trade(groups, replies, lambda rank, j: requests[rank].pieces[j], lambda rank, i: replies[rank][i])
+    trade(groups, replies, lambda rank, j: requests[rank].pieces[j], lambda rank, i: replies[rank][i], kind)()
     return replies
 
 
@@ -194,7 +226,7 @@ def _measured(spec: TensorSpec, blocks: Blocks) -> TensorSpec:
     if None not in spec.shape:
         return spec
     shapes: dict[int, tuple[int, ...]] = {}
-    for found in current().gather({rank: block.shape for rank, block in blocks.items()}):
+    for found in current().gather({rank: tuple(block.shape) for rank, block in blocks.items()}):
         shapes |= found
     return spec.with_shape(
         tuple(

@@ -1,28 +1,20 @@
-"""Collectives on raw arrays within groups of ranks."""
+"""Collectives on raw blocks within groups of ranks. Each starts when it is called."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
-
-import numpy as np
+from collections.abc import Mapping
 
 from spmd.mesh.blocks import cuts
-from spmd.mesh.dtypes import Array
-from spmd.mesh.reductions import combine
-from spmd.transport.traffic import Message, deliver
+from spmd.mesh.dtypes import Block
+from spmd.transport.base import Blocks, Groups, Pending, Piece, giving
+from spmd.transport.traffic import Message
 
-Blocks: TypeAlias = dict[int, Array]
-"""An array for each mesh rank that this process holds."""
-Groups: TypeAlias = Sequence[Sequence[int]]
+from .backends import active
 
 
 def trade(
-    groups: Groups,
-    held: Mapping[int, object],
-    piece: Callable[[int, int], Array],
-    landing: Callable[[int, int], Array],
-) -> None:
+    groups: Groups, held: Mapping[int, object], piece: Piece, landing: Piece, kind: str
+) -> Pending[None]:
     """Each rank sends `piece(rank, i)` to its i-th peer, and fills `landing(rank, i)` from it."""
-    deliver(
+    messages = (
         Message(
             sender,
             receiver,
@@ -34,6 +26,7 @@ def trade(
         for i, sender in enumerate(group)
         if i != j and (sender in held or receiver in held)
     )
+    return active().post(messages, kind, groups)
 
 
 def places(groups: Groups) -> dict[int, int]:
@@ -41,45 +34,65 @@ def places(groups: Groups) -> dict[int, int]:
     return {rank: place for group in groups for place, rank in enumerate(group)}
 
 
-def reduce_scatter(groups: Groups, kind: str, piece: Callable[[int, int], Array], outs: Blocks) -> None:
-    """Fill each rank's `outs` with the reduction of what its peers have for it: `piece(peer, its place)`."""
+def reduce_scatter(
+    groups: Groups, kind: str, piece: Piece, outs: Blocks, even: bool = False
+) -> Pending[Blocks]:
+    """Fill each rank's `outs` with the reduction of what its peers have for it: `piece(peer, its place)`.
+
+    even: in every group the pieces are of one size.
+    """
+    backend = active()
+    if even and (native := backend.reduce_scatter(groups, kind, piece, outs)):
+        return giving(outs, native)
     place, peers = places(groups), len(groups[0])
     parts = {}
     for rank, out in outs.items():
         # The first addend to arrive lands in the result itself, which saves a buffer.
         first = int(place[rank] == 0)
         parts[rank] = [
-            piece(rank, i) if i == place[rank] else out if i == first else np.empty(out.shape, out.dtype)
+            piece(rank, i) if i == place[rank] else out if i == first else backend.empty(out.shape, out.dtype)
             for i in range(peers)
         ]
-    trade(groups, outs, piece, lambda rank, i: parts[rank][i])
-    for rank, out in outs.items():
-        combine(kind, parts[rank], out)
+    arrive = trade(groups, outs, piece, lambda rank, i: parts[rank][i], "all_to_all")
+
+    def finish() -> Blocks:
+        arrive()
+        return {rank: backend.combine(kind, parts[rank], out) for rank, out in outs.items()}
+
+    return finish
 
 
-def all_reduce(groups: Groups, kind: str, arrays: Blocks) -> Blocks:
-    """A reduce-scatter of the flattened arrays, then an all-gather."""
+def all_reduce(groups: Groups, kind: str, blocks: Blocks) -> Pending[Blocks]:
+    """Without a native one it is a reduce-scatter of the flattened blocks, then an all-gather."""
+    backend = active()
+    if native := backend.all_reduce(groups, kind, blocks):
+        return native
     place, peers = places(groups), len(groups[0])
-    flat = {rank: array.reshape(-1) for rank, array in arrays.items()}
-    outs = {rank: np.empty(array.size, array.dtype) for rank, array in arrays.items()}
-    chunks = {
-        size: [slice(*span) for span in cuts(size, [peers])] for size in {a.size for a in flat.values()}
-    }
+    flat = {rank: block.reshape(-1) for rank, block in blocks.items()}
+    outs = {rank: backend.empty(block.shape, block.dtype) for rank, block in flat.items()}
+    chunks = {size: [slice(*span) for span in cuts(size, [peers])] for size in set(map(len, flat.values()))}
 
-    def chunk(source: Blocks, rank: int, index: int) -> Array:
-        return source[rank][chunks[source[rank].size][index]]
+    def chunk(source: Blocks, rank: int, index: int) -> Block:
+        return source[rank][chunks[len(source[rank])][index]]
 
     own = {rank: chunk(outs, rank, place[rank]) for rank in outs}
-    reduce_scatter(groups, kind, lambda rank, j: chunk(flat, rank, j), own)
-    trade(groups, outs, lambda rank, _: own[rank], lambda rank, i: chunk(outs, rank, i))
-    return {rank: out.reshape(arrays[rank].shape) for rank, out in outs.items()}
+    reduced = reduce_scatter(groups, kind, lambda rank, j: chunk(flat, rank, j), own)
+
+    def finish() -> Blocks:
+        reduced()
+        trade(groups, outs, lambda rank, _: own[rank], lambda rank, i: chunk(outs, rank, i), "all_gather")()
+        return {rank: out.reshape(blocks[rank].shape) for rank, out in outs.items()}
+
+    return finish
 
 
-def all_gather(groups: Groups, arrays: Blocks) -> Blocks:
-    """Equally shaped arrays, stacked along a new first dim."""
-    place = places(groups)
-    outs = {rank: np.empty((len(groups[0]), *array.shape), array.dtype) for rank, array in arrays.items()}
+def all_gather(groups: Groups, blocks: Blocks) -> Pending[Blocks]:
+    """Equally shaped blocks, stacked along a new first dim."""
+    place, empty = places(groups), active().empty
+    outs = {rank: empty((len(groups[0]), *block.shape), block.dtype) for rank, block in blocks.items()}
     for rank, out in outs.items():
-        out[place[rank]] = arrays[rank]
-    trade(groups, outs, lambda rank, _: arrays[rank], lambda rank, i: outs[rank][i, ...])
-    return outs
+        out[place[rank]] = blocks[rank]
+    arrive = trade(
+        groups, outs, lambda rank, _: blocks[rank], lambda rank, i: outs[rank][i, ...], "all_gather"
+    )
+    return giving(outs, arrive)

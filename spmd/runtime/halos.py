@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from spmd.mesh.dtypes import Array
+from spmd.mesh.dtypes import Block
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.rules.block_context import BlockContext
 from spmd.rules.halos import Fetch
-from spmd.transport.traffic import Message, deliver
+from spmd.transport.base import Blocks, Groups
+from spmd.transport.traffic import Message, agreed
 
-from .groups import Blocks, Groups, places
+from .backends import active
+from .groups import places
 
 
 def fetch_halo(
@@ -22,16 +24,17 @@ def fetch_halo(
     for rank, block in blocks.items():
         start, stop = fetch.wanted[place[rank]]
         shape = (*block.shape[: fetch.dim], stop - start, *block.shape[fetch.dim + 1 :])
-        outs[rank] = np.empty(shape, block.dtype)
+        outs[rank] = active().empty(shape, block.dtype)
         regions = list(contexts[rank].inputs)
         regions[fetch.input] = regions[fetch.input].along(fetch.dim, start, stop)
         moved[rank] = contexts[rank]._replace(inputs=tuple(regions))
-    deliver(_messages(fetch, groups, blocks, outs))
+    with agreed(active().name):
+        active().post(_messages(fetch, groups, blocks, outs))()
     return outs, moved
 
 
 def _messages(fetch: Fetch, groups: Groups, blocks: Blocks, outs: Blocks) -> Iterator[Message]:
-    def part(arrays: Blocks, rank: int, span: slice) -> Array | None:
+    def part(arrays: Blocks, rank: int, span: slice) -> Block | None:
         return arrays[rank][(*[slice(None)] * fetch.dim, span)] if rank in arrays else None
 
     for i, j in np.ndindex(len(fetch.held), len(fetch.held)):

@@ -1,4 +1,4 @@
-"""Cuts tensors into micro-batches, runs ops on them, and puts the results together.
+"""Runs an op on one micro-batch.
 
 The batch dim is `segments` equal stretches, and each micro-batch has an equal piece of each. Every rank's
 block is whole segments, so it holds its own share of every micro-batch, and nothing has to move.
@@ -11,16 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd.mesh.dtypes import Array
-from spmd.mesh.reductions import combine
+from spmd.mesh.dtypes import Array, Block
 from spmd.mesh.spec import TensorSpec
-from spmd.rules.block_context import BlockContext, Outputs, Region, Stages
-from spmd.rules.calls import Call, as_outputs
+from spmd.rules.block_context import BlockContext, Region, Stages
+from spmd.rules.calls import Call
 from spmd.rules.declaration import wants_context
 from spmd.rules.signature import Dims
 from spmd.rules.stages import together
 
-from .dist_tensor import DistTensor
+from .backends import NUMPY, Arguments, Backend, Kernel
 
 
 class Microbatch(NamedTuple):
@@ -56,6 +55,18 @@ def cut_call(whole: Call, factor: str, count: int) -> Call:
     )
 
 
+class _Segment(NamedTuple):
+    """A rank's rows of one segment."""
+
+    keys: dict[int, tuple[slice, ...]]
+    """Where they lie in each input that has the batch dim."""
+    context: BlockContext
+
+    def of(self, blocks: Arguments) -> Arguments:
+        keys = self.keys
+        return [x[keys[index]] if x is not None and index in keys else x for index, x in enumerate(blocks)]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class MicrobatchCall(Call):
     """Runs on one micro-batch. A kernel that asks where it runs is told its place in the whole batch."""
@@ -71,19 +82,20 @@ class MicrobatchCall(Call):
         return cls(**own, whole=whole, factor=factor, microbatch=microbatch)
 
     def run(self, arrays: Sequence[Array | None], context: BlockContext | None = None) -> list[Array]:
+        return self.kernel_on(NUMPY, context or self.entire(arrays))(arrays)
+
+    def kernel_on(self, backend: Backend, context: BlockContext) -> Kernel:
         if not wants_context(self.op.kernel):
-            return self.whole.run(arrays)
-        pieces = self._pieces(arrays, context or self.entire(arrays))
-        return self._joined([self.whole.run(*piece) for piece in pieces])
+            return backend.kernel(self.whole, context)
+        kernels = [(own, backend.kernel(self.whole, own.context)) for own in self._segments(context)]
+        return lambda blocks: self._joined(backend, [kernel(own.of(blocks)) for own, kernel in kernels])
 
-    def stages(self, arrays: Sequence[Array | None], context: BlockContext) -> Stages[Outputs]:
-        results = yield from together([self.whole.stages(*piece) for piece in self._pieces(arrays, context)])
-        return self._joined(list(map(as_outputs, results)))
+    def stages_on(self, backend: Backend, blocks: Arguments, context: BlockContext) -> Stages[list[Block]]:
+        kernels = [backend.stages(self.whole, own.of(blocks), own.context) for own in self._segments(context)]
+        return self._joined(backend, (yield from together(kernels, backend.concat)))
 
-    def _pieces(
-        self, arrays: Sequence[Array | None], context: BlockContext
-    ) -> Iterator[tuple[list[Array | None], BlockContext]]:
-        """The blocks, segment by segment, since only within one do rows follow each other in the batch."""
+    def _segments(self, context: BlockContext) -> Iterator[_Segment]:
+        """Only within one do rows follow each other in the batch."""
         signature, (number, count, segments) = self.signature, self.microbatch
         regions = [*context.inputs, *context.outputs]
         dims = [dim_of(self.factor, own) for own in signature.inputs + signature.outputs]
@@ -93,7 +105,7 @@ class MicrobatchCall(Call):
         )
         addends = context.addends * (count * max(len(touched), 1) if self.factor in signature.reduced else 1)
         for segment in touched or [0]:
-            own, pieces = list(regions), list(arrays)
+            own, keys = list(regions), {}
             for index, (region, dim) in enumerate(zip(regions, dims, strict=True)):
                 if dim is None:
                     continue
@@ -104,21 +116,20 @@ class MicrobatchCall(Call):
                 own[index] = _moved(
                     region, dim, count, start + (segment * (count - 1) + number) * length, stop - start
                 )
-                if index < len(arrays) and (array := arrays[index]) is not None:
-                    pieces[index] = array[(slice(None),) * dim + (slice(start - first, stop - first),)]
-            inputs, outputs = tuple(own[: len(arrays)]), tuple(own[len(arrays) :])
-            yield pieces, context._replace(inputs=inputs, outputs=outputs, addends=addends)
+                keys[index] = (slice(None),) * dim + (slice(start - first, stop - first),)
+            inputs, outputs = tuple(own[: len(context.inputs)]), tuple(own[len(context.inputs) :])
+            yield _Segment(keys, context._replace(inputs=inputs, outputs=outputs, addends=addends))
 
-    def _joined(self, results: Sequence[Sequence[Array]]) -> list[Array]:
+    def _joined(self, backend: Backend, results: Sequence[Sequence[Block]]) -> list[Block]:
         signature, joined = self.signature, []
         for index, parts in enumerate(zip(*results, strict=True)):
             dim = dim_of(self.factor, signature.outputs[index])
             if len(parts) == 1 or (dim is None and index in signature.constant):
                 joined.append(parts[0])
+            elif dim is None:
+                joined.append(backend.combine(signature.reduction(index), parts))
             else:
-                joined.append(
-                    combine(signature.reduction(index), parts) if dim is None else np.concatenate(parts, dim)
-                )
+                joined.append(backend.concat(parts, dim))
         return joined
 
 
@@ -128,46 +139,3 @@ def _moved(region: Region, dim: int, count: int, start: int, length: int) -> Reg
     return Region(
         *((*sizes[:dim], value, *sizes[dim + 1 :]) for sizes, value in zip(region, values, strict=True))
     )
-
-
-def take(tensor: DistTensor, dim: int, microbatch: Microbatch) -> DistTensor:
-    spec = cut_spec(tensor.spec, dim, microbatch.of)
-    blocks = {
-        rank: _rows(block, tensor.spec, dim, microbatch).copy().reshape(spec.block_shape(rank))
-        for rank, block in tensor.blocks.items()
-    }
-    return DistTensor(spec, blocks)
-
-
-def stack(whole: DistTensor | None, piece: DistTensor, dim: int, microbatch: Microbatch) -> DistTensor:
-    """`whole` with this micro-batch's rows written into it. It is None for the first."""
-    if whole is None:
-        sizes = tuple(size * microbatch.of if at == dim else size for at, size in enumerate(piece.spec.sizes))
-        spec = piece.spec.with_shape(sizes)
-        whole = DistTensor(
-            spec, {rank: np.zeros(spec.block_shape(rank), spec.dtype) for rank in piece.blocks}
-        )
-    for rank, block in piece.blocks.items():
-        rows = _rows(whole.blocks[rank], whole.spec, dim, microbatch)
-        rows[...] = block.reshape(rows.shape)
-    return whole
-
-
-def accumulate(total: DistTensor | None, share: DistTensor, kind: str, count: int) -> DistTensor:
-    """`total` with one of `count` partial values reduced into it. It is None for the first."""
-    blocks = share.blocks
-    if kind == "avg":
-        blocks, kind = {rank: np.asarray(block / count, block.dtype) for rank, block in blocks.items()}, "sum"
-    if total is None:
-        return DistTensor(share.spec, {rank: block.copy() for rank, block in blocks.items()})
-    for rank, block in total.blocks.items():
-        combine(kind, [block, blocks[rank]], block)
-    return total
-
-
-def _rows(block: Array, whole: TensorSpec, dim: int, microbatch: Microbatch) -> Array:
-    """A micro-batch's rows of a block, with a dim for the segments. Of a contiguous block it is a view."""
-    segments = microbatch.segments // whole.process_mesh.count(whole.layout.axes[dim])
-    rows = block.shape[dim] // segments // microbatch.of
-    split = block.reshape(*block.shape[:dim], segments, microbatch.of, rows, *block.shape[dim + 1 :])
-    return split[(slice(None),) * (dim + 1) + (microbatch.number,)]

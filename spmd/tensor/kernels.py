@@ -1,8 +1,9 @@
 """Runs an op's kernel on whole arrays, and holds a kernel's results against its rule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
-from spmd.mesh.dtypes import Array
+from spmd.mesh.dtypes import Array, Block, DType
 from spmd.mesh.errors import SpmdError
 from spmd.rules.block_context import Region
 from spmd.rules.calls import Call
@@ -22,7 +23,13 @@ def run_whole(call: Call, arrays: Sequence[Array | None]) -> list[Array]:
     return outputs
 
 
-def check_outputs(call: Call, outputs: list[Array], regions: Sequence[Region], where: str) -> None:
+def check_outputs(
+    call: Call,
+    outputs: list[Block],
+    regions: Sequence[Region],
+    where: str,
+    dtype_of: Callable[[Block], DType] = attrgetter("dtype"),
+) -> None:
     if len(outputs) != len(regions):
         raise BlockMismatch(
             f"{call}: its kernel gave {len(outputs)} outputs, but its rule has {len(regions)}"
@@ -32,8 +39,9 @@ def check_outputs(call: Call, outputs: list[Array], regions: Sequence[Region], w
             array.ndim == len(region.shape)
             and all(b in (a, -1) for a, b in zip(array.shape, region.shape, strict=True))
         )
-        if not fitting or array.dtype != spec.dtype:
+        if not fitting or dtype_of(array) != spec.dtype:
             raise BlockMismatch(
-                f"{call}: output {index}{where} is {array.dtype}{list(array.shape)}, but by the rule "
-                f"{call.signature} it is {spec.dtype}{list(region.shape)}; `spmd verify` finds what is wrong"
+                f"{call}: output {index}{where} is {dtype_of(array)}{list(array.shape)}, but by the "
+                f"rule {call.signature} it is {spec.dtype}{list(region.shape)}; "
+                "`spmd verify` finds what is wrong"
             )

@@ -56,9 +56,7 @@ def difference(accounts: Sequence[Account]) -> str:
     lines = [f"  {who}: {call:.400}" for call, who in _grouped(dict(enumerate(first)))]
     if len({_TENSOR.sub("", call) for call in first}) == 1:
         lines.append(_OTHER_TENSORS)
-    return "\n".join(
-        ["the processes made different calls, but under MPI all must make the same ones", *lines]
-    )
+    return "\n".join(["the processes made different calls, but in a job all must make the same ones", *lines])
 
 
 def verdict(accounts: Sequence[Account]) -> Ending:

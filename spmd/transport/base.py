@@ -1,9 +1,10 @@
 """What every transport offers: how bytes get from one process to another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias, TypeVar
 
-from spmd.mesh.dtypes import Array
+from spmd.mesh.dtypes import Array, Block
 
 from .agreement import Ending
 
@@ -11,6 +12,29 @@ Value = TypeVar("Value")
 
 Parcel: TypeAlias = tuple[int, Array]
 """A process, and an array to send to it or to fill from it. Both sides give the same shape."""
+Blocks: TypeAlias = dict[int, Block]
+"""A block for each mesh rank that this process holds."""
+Groups: TypeAlias = Sequence[Sequence[int]]
+"""Of mesh ranks."""
+Piece: TypeAlias = Callable[[int, int], Block]
+"""Of a rank, the part that belongs to its i-th peer."""
+Pending: TypeAlias = Callable[[], Value]
+"""A transfer that has started. Calling it, once, waits for its result."""
+
+
+def done(value: Value) -> Pending[Value]:
+    return lambda: value
+
+
+def giving(value: Value, *transfers: Pending[object]) -> Pending[Value]:
+    """What gives `value` once these have filled it."""
+
+    def finish() -> Value:
+        for transfer in transfers:
+            transfer()
+        return value
+
+    return finish
 
 
 class Transport:
@@ -48,6 +72,13 @@ class Transport:
         Between two processes the arrays arrive in the order given.
         """
         return count
+
+    def agreed(self, backend: str, report: Callable[[int], None]) -> AbstractContextManager[object]:
+        """A stretch in which all processes make the same transfers, if their calls so far are alike.
+
+        A transport may then spare them their meetings, and `report` the sum of the counts at its end.
+        """
+        return nullcontext()
 
     def gather(self, value: Value) -> list[Value]:
         """Every process's value, for bookkeeping: it is pickled, and not counted as traffic."""

@@ -8,11 +8,15 @@ import os
 import stat
 import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 _CLAIM = "SPMD_CLAIM"
 """Set by the process that a launcher started, so that its children do not take its place."""
+
+TORCHRUN = "torchrun"
+"""It stands for any launcher that sets the variables which torch.distributed reads."""
 
 _WITHOUT_MPI = (
     ("torchrun, or a launcher like it,", "WORLD_SIZE", "RANK"),
@@ -30,11 +34,11 @@ _WITHOUT_MPI = (
 
 class LaunchEnv(NamedTuple):
     launcher: str
-    """Open MPI, Slurm, or the protocol that another MPI launcher speaks: PMI (as MPICH's does) or PMIx."""
+    """torchrun, Open MPI, Slurm, or the protocol of another MPI launcher: PMI (as MPICH's) or PMIx."""
     size: int | None
     process: int
     wired: bool = True
-    """Whether the launcher is known to offer MPI a way to reach the other processes."""
+    """Whether the launcher is known to offer a way to reach the other processes."""
     alone: bool = False
     """Whether there is no way worth trying, so that this process runs by itself."""
 
@@ -76,7 +80,7 @@ def _claim() -> tuple[LaunchEnv | None, int]:
 
 
 def _offered() -> LaunchEnv | None:
-    mpi, other = _by_mpiexec() or _by_slurm() or _by_pmix(), _without_mpi()
+    mpi, other = _by_mpiexec() or _by_slurm() or _by_pmix(), _by_torchrun() or _without_mpi()
     if mpi is None or other is None:
         return mpi or other
     # Scripts copy a task's place to RANK and WORLD_SIZE, so those alone do not show a launcher inside it.
@@ -109,6 +113,13 @@ def _by_slurm() -> LaunchEnv | None:
 def _by_pmix() -> LaunchEnv | None:
     process = _number("PMIX_RANK")
     return None if process is None or _number("SLURM_STEP_NUM_TASKS") else LaunchEnv("PMIx", None, process)
+
+
+def _by_torchrun() -> LaunchEnv | None:
+    size, process = _number("WORLD_SIZE") or 0, _number("RANK")
+    if size < 2 or process is None or not (os.environ.get("MASTER_ADDR") and _number("MASTER_PORT")):
+        return None
+    return LaunchEnv(TORCHRUN, size, process) if "torch" in sys.modules or find_spec("torch") else None
 
 
 def _without_mpi() -> LaunchEnv | None:

@@ -57,6 +57,11 @@ class LockstepTransport(Transport, ABC):
     def out_of_step() -> bool:
         """Whether a collective has been broken off, after which the processes cannot meet again."""
 
+    @staticmethod
+    def excuse(env: LaunchEnv, ending: Ending) -> bool:
+        """Let a process that has not connected end without doing so, if the library allows that."""
+        return False
+
     @abstractmethod
     def _connect(self, env: LaunchEnv) -> tuple[int, int]:
         """Wait for all processes. Return their number, and this one's index."""

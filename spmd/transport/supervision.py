@@ -78,7 +78,7 @@ def _leave(env: LaunchEnv) -> None:
         library = transport_class()
         if library.out_of_step():
             _abandon(env, ending)
-        if not library.closed():
+        if not library.closed() and not library.excuse(env, ending):
             current().leave(ending)
     except SpmdError:  # there is no job to leave, which the calls that needed one have said
         pass

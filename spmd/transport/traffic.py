@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spmd.mesh.dtypes import Array
+from spmd.mesh.dtypes import Block
 
 from .base import Parcel
 from .transport import current
@@ -42,8 +42,8 @@ class Message(NamedTuple):
 
     sender: int
     receiver: int
-    data: Array | None
-    out: Array | None
+    data: Block | None
+    out: Block | None
 
 
 def deliver(messages: Iterable[Message]) -> None:
@@ -61,7 +61,15 @@ def deliver(messages: Iterable[Message]) -> None:
                 out[...] = data
         elif data is not None:
             sends.append((transport.process_of(receiver), data))
-    received = transport.swap(sends, receives, received)
+    _record(transport.swap(sends, receives, received))
+
+
+def agreed(backend: str) -> AbstractContextManager[object]:
+    """Around transfers that all processes make alike. Their bytes are counted by its end."""
+    return current().agreed(backend, _record)
+
+
+def _record(received: int) -> None:
     for traffic, thread in list(_recording.items()):
         if thread in (threading.current_thread(), threading.main_thread()):
             traffic.bytes += received

@@ -10,7 +10,7 @@ from spmd.mesh.errors import SpmdError
 
 from .base import Transport
 from .exits import announce
-from .launch_env import LaunchEnv, launch_env
+from .launch_env import TORCHRUN, LaunchEnv, launch_env
 from .lockstep import LockstepTransport
 
 _solo: ContextVar[Transport | None] = ContextVar("solo", default=None)
@@ -45,6 +45,10 @@ def solo() -> Iterator[None]:
 
 def transport_class() -> type[LockstepTransport]:
     """What connects the processes of a job. This loads its library, but does not start it."""
+    if (env := launch_env()) and env.launcher == TORCHRUN:
+        from .torchrun import TorchTransport
+
+        return TorchTransport
     try:
         from .mpi import MpiTransport
     except (ImportError, RuntimeError) as error:
@@ -75,7 +79,7 @@ def _transport_for(env: LaunchEnv | None) -> Transport:
     announce(
         f"warning: {env.launcher} started this as {env}, but spmd cannot reach the others, so it runs alone: "
         "it holds every mesh rank, and its process_index() is 0. To share the work, start Python directly "
-        "with mpiexec, or with srun --mpi=pmi2 or --mpi=pmix"
+        "with mpiexec, with srun --mpi=pmi2 or --mpi=pmix, or, where PyTorch is installed, with torchrun"
     )
     return Transport()
 

@@ -25,7 +25,7 @@ class Turns:
             if thread is not threading.main_thread():
                 if thread in self._barred:
                     raise SpmdError(
-                        "several threads use DistTensors, but under MPI they could get each other's blocks; "
+                        "several threads use DistTensors, but in a job they could get each other's blocks; "
                         "make these calls in one thread"
                     )
                 self._barred.update(other for other in threading.enumerate() if other is not thread)
