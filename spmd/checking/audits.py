@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from spmd.mesh.blocks import volume
 from spmd.mesh.drawable import Drawable
 from spmd.mesh.errors import SpmdError
+from spmd.mesh.json_lines import BadLine
 from spmd.mesh.spec import TensorSpec
 from spmd.rules.registry import lookup, names
 
-from .cases import BadLine, Case, with_layout
+from .cases import Case, with_layout
 from .judging import Judgement, judge
 from .trials import repeatable
 

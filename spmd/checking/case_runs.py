@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from spmd.mesh.errors import SpmdError
+from spmd.mesh.json_lines import BadLine
 from spmd.mesh.resharding import plan_reshard
 from spmd.mesh.spec import TensorSpec
 from spmd.rules.declaration import Attrs
@@ -16,7 +17,7 @@ from spmd.tensor.memory import require_room_to_check
 from spmd.tensor.seeds import seeded
 from spmd.transport.traffic import record_traffic
 
-from .cases import BadLine, Case, Specs, with_layout
+from .cases import Case, Specs, with_layout
 from .checks import check, check_info, materialize
 from .comparison import Difference
 from .data import generator, random_array, scatter

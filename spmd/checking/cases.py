@@ -1,14 +1,12 @@
 """Reads case files: one question to a sharding rule on each line, in JSON. docs/cli.md has the format."""
 
-import json
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from spmd.mesh.errors import SpmdError, suggest
-from spmd.mesh.files import PathLike, json_fault, read_text
+from spmd.mesh.files import PathLike
+from spmd.mesh.json_lines import BadLine, read_records
 from spmd.mesh.process_mesh import ProcessMesh, is_integer
 from spmd.mesh.spec import TensorSpec
 from spmd.mesh.words import int_if_whole
@@ -19,9 +17,6 @@ Field = TypeVar("Field")
 
 _KEYS = ("op", "direction", "mesh", "inputs", "outputs", "attrs", "expect", "refused")
 _TENSOR_KEYS = ("shape", "dtype", "dims_mapping", "partial")
-_BLANK = r"(?:[\s\ufeff]|(?:#|//).*+)"
-_GAP = re.compile(rf"(?:{_BLANK}|,)*+")
-_NEXT_CASE = re.compile(r"^\{|^[ \t]*\{.*\"op\"|^[ \t]*\{\s*\"op\"", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -57,11 +52,6 @@ class Case:
         return specs
 
 
-class BadLine(NamedTuple):
-    line: int
-    reason: str
-
-
 class CaseFile(NamedTuple):
     path: str
     cases: list[Case]
@@ -70,17 +60,7 @@ class CaseFile(NamedTuple):
 
 def read_cases(path: PathLike) -> CaseFile:
     """The cases of a file of JSON lines or of one JSON array, and the lines that are not cases."""
-    found = CaseFile(str(path), [], [])
-    for line, value in _values(read_text(path)):
-        try:
-            if isinstance(value, Exception):
-                raise SpmdError(json_fault(value))
-            found.cases.append(read_case(value, line))
-        except SpmdError as error:
-            found.bad_lines.append(BadLine(line, str(error)))
-    if not found.cases and not found.bad_lines:
-        raise SpmdError(f"{path} holds no cases; write one JSON object on each line")
-    return found
+    return CaseFile(str(path), *read_records(path, read_case, "cases", "op"))
 
 
 def read_case(record: object, line: int = 1) -> Case:
@@ -108,46 +88,6 @@ def with_layout(spec: TensorSpec, entry: object) -> TensorSpec:
         raise SpmdError(f'a layout is an object with "dims_mapping" and "partial", not {entry!r:.40}')
     _refuse_misspelt(entry, _TENSOR_KEYS)
     return _spec(entry | {"shape": spec.shape, "dtype": spec.dtype}, spec.process_mesh)
-
-
-def _values(text: str) -> Iterator[tuple[int, object]]:
-    """Each top-level value with its line, or the error in its place. An array around them all is opened."""
-    decoder, line, position = json.JSONDecoder(), 1, 0
-    opening = re.match(rf"{_BLANK}*+\[(?={_BLANK}*+[{{\]])", text)
-    unclosed = opening and not text.rstrip().endswith("]")
-    if opening:
-        text = opening[0][:-1] + " " + text[opening.end() :].rstrip().removesuffix("]")
-    while (start := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", position, start)
-        try:
-            value, position = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            position = _resumption(text, start)
-            value = _own_fault(text[start:position].rstrip(), error)
-            yield line + getattr(value, "lineno", 1) - 1, value
-        else:
-            yield line, value
-        line += text.count("\n", start, position)
-    if unclosed:
-        yield line, json.JSONDecodeError("Expecting the ']' that ends the array", text, len(text))
-
-
-def _resumption(text: str, start: int) -> int:
-    """Where to read on after a broken value: at the next line, or at the next case if they span lines."""
-    end = text.find("\n", start) + 1 or len(text)
-    if text[start:end].strip() != "{":
-        return end
-    following = _NEXT_CASE.search(text, end)
-    return following.start() if following else len(text)
-
-
-def _own_fault(broken: str, error: Exception) -> Exception:
-    """The fault within a broken value's own text, as the decoder may have run on into the next."""
-    try:
-        json.loads(broken)
-    except (ValueError, RecursionError) as own:
-        return own
-    return error
 
 
 def _field(

@@ -30,6 +30,7 @@ COMMANDS = {
     "audit": "Judge another framework's answers by running them.",
     "plan": "Shard a whole program by propagation, and price it.",
     "search": "Search for the fastest sharding of a whole program.",
+    "estimate": "Say how fast a model trains in a layout, and whether it fits.",
 }
 
 

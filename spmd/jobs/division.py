@@ -7,7 +7,7 @@ from spmd.mesh.errors import SpmdError
 from spmd.mesh.process_mesh import MAX_RANKS
 from spmd.planning.settings import MAX_TASKS
 
-from .job import Job
+from .job import MATERIALIZED, Job
 
 
 class _Division(NamedTuple):
@@ -34,6 +34,8 @@ def faults(job: Job) -> list[str]:
         found.append(f"pp × chunks = {job.stages:,} stages are more than the {len(model.layers)} layers")
     if job.ep > 1 and not any(layer.routed for layer in model.layers):
         found.append(f"ep = {job.ep:,}, but the model has no experts")
+    if job.cp > 1 and job.context == "ring" and job.attention in MATERIALIZED:
+        found.append(f"{job.attention} attention has no ring; choose another, or the context all_to_all")
     if job.gpus > MAX_RANKS:
         found.append(f"{job.gpus:,} GPUs are above the limit of {MAX_RANKS:,}")
     if job.stages * job.microbatches > MAX_TASKS:
@@ -62,7 +64,9 @@ def _divisions(job: Job) -> Iterator[_Division]:
     if model.experts and any(layer.routed for layer in model.layers):
         yield _Division(job.ep, "ep", model.experts.count, "the experts")
         yield _Division(job.ep, "ep", job.dp * cp * tp, "a stage's ranks")
-        if job.ep == 1:
+        picks = job.sequence // (cp * tp) * model.experts.per_token
+        yield _Division(job.ep, "ep", picks, "the experts that a rank's part of a sequence picks")
+        if job.ep == 1 or model.experts.shared:
             yield _Division(tp, "tp", model.experts.width, "an expert's width")
 
 

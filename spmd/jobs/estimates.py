@@ -10,10 +10,12 @@ from spmd.mesh.drawable import Drawable
 from spmd.planning.bottlenecks import Bottleneck, memory_bottleneck
 from spmd.planning.planners import without_collections
 
+from .advice import Change, Figures, best_changes
 from .headroom import overheads
 from .job import Job, read_job
 from .plans import JobPlan
 from .precision import Precision
+from .trust import caveats
 from .utilization import peak_flops, token_flops
 
 
@@ -84,10 +86,33 @@ class Estimate(Drawable):
         """Memory if the job does not fit, and otherwise what costs the most time."""
         return (self.fits and self.plan.bottleneck) or memory_bottleneck(self.memory)
 
+    @cached_property
+    def advice(self) -> list[Change]:
+        """The one or two changes that would help most, each estimated in turn."""
+        return best_changes(self._figures(), estimate=lambda job: estimate_job(job)._figures())
+
+    @property
+    def trust(self) -> list[str]:
+        """How far the figures may be off, in sentences."""
+        return caveats(self.record, self.needed_memory)
+
+    def to_json(self) -> dict[str, Any]:
+        """All that `spmd estimate` shows, as plain data."""
+        names = "job parameters step_time tokens_per_gpu_second mfu peak_memory memory overheads fits trust"
+        return {name: getattr(self, name) for name in names.split()} | {
+            "gpus": self.record.gpus,
+            "bottleneck": self.bottleneck.to_json(),
+            "advice": [change._asdict() for change in self.advice],
+            "plan": self.plan.summary_json(),
+        }
+
     def on(self, hardware: Hardware) -> "Estimate":
         """The same plan, priced on other hardware."""
         job = replace(self.record, hardware=hardware)
         return Estimate(job, JobPlan(job, Precision.of(job), self.plan.executable))
+
+    def _figures(self) -> Figures:
+        return Figures(self.record, self.step_time, self.needed_memory)
 
     def __repr__(self) -> str:
         verdict = "fits" if self.fits else "does not fit"

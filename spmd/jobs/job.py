@@ -25,6 +25,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "context": ("ring", "all_to_all"),
     "recompute": ("none", "selective", "full"),
 }
+MATERIALIZED = ("fused_softmax", "plain")
+"""The kinds of attention that write their scores to memory."""
 _SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "f16": "fp16", "float8": "fp8"}
 _SPELLINGS |= {"float32": "f32", "fp32": "f32", "megatron_lm": "megatron"}
 

@@ -12,9 +12,6 @@ from .architecture import Activation
 from .autograd import Forward, Tensor, both_ways, cast, holding, one_kernel
 from .linears import Linears, Weights
 
-MATERIALIZED = ("plain", "fused_softmax")
-"""The kinds of attention that write their scores to memory."""
-
 
 class Modules(Linears):
     def norm(self, x: Tensor, w: Weights, name: str, epsilon: float | None = None) -> Tensor:

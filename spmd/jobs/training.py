@@ -15,9 +15,9 @@ from spmd.tensor.dispatch import ops
 from .architecture import Layer
 from .autograd import Forward, Tensor, cast, holding
 from .buckets import Bucket, buckets_of
-from .job import Job
+from .job import MATERIALIZED, Job
 from .model import Tables, decoder_layer, embedding, head
-from .modules import MATERIALIZED, Modules
+from .modules import Modules
 from .precision import FORWARD_FLOAT8, Precision
 from .ranks import Ranks
 from .weights import embedding_weights, head_weights, layer_weights

@@ -19,6 +19,7 @@ _VIEWS = {
     "CheckReport": "checks.draw_report",
     "Counterexample": "verification.draw_counterexample",
     "DistTensor": "layouts.draw_tensor",
+    "Estimate": "estimates.draw_estimate",
     "Judgement": "audits.draw_judgement",
     "Plan": "plans.draw_plan",
     "ProcessMesh": "layouts.draw_mesh",

@@ -19,6 +19,11 @@ MAX_FAILURES = 20
 
 
 def draw_report(report: CheckReport) -> RenderableType:
+    heading = draw_info(report.info) if report.info else Text(report.subject, "bold")
+    return Group(heading, Text(), draw_verdict(report))
+
+
+def draw_verdict(report: CheckReport) -> RenderableType:
     agrees = "agrees with" if report.ok else "differs from"
     verdict = Text.assemble(verdict_text(report.ok), f"  The sharded run {agrees} the single-process one.")
     predicted = ", as predicted" if report.info and report.info.bytes == report.bytes else ""
@@ -30,8 +35,7 @@ def draw_report(report: CheckReport) -> RenderableType:
         ("counted", exact_bytes(report.bytes) + predicted),
         ("ran on", _processes()),
     ]
-    heading = draw_info(report.info) if report.info else Text(report.subject, "bold")
-    return Group(heading, Text(), verdict, indented(facts(rows)))
+    return Group(verdict, indented(facts(rows)))
 
 
 def draw_cases(report: CaseReport) -> RenderableType:
