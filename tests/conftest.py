@@ -33,6 +33,7 @@ def _validating(rewrite):
 @pytest.fixture(autouse=True)
 def validated_passes(monkeypatch):
     """In every test, what a pass returns is validated and printed."""
-    monkeypatch.setattr(order, "lower", _validating(order.lower))
+    for name in ("lower", "defer_waits", "prefetch"):
+        monkeypatch.setattr(order, name, _validating(getattr(order, name)))
     for passes in ("REWRITES", "PARTING_PASSES", "GRAPH_PASSES", "INSTRUCTION_PASSES"):
         monkeypatch.setattr(order, passes, list(map(_validating, getattr(order, passes))))

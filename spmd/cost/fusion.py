@@ -1,7 +1,7 @@
 """Which ops need no kernel, and which share one, so that what passes between them never goes to memory."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -42,7 +42,10 @@ class _Fusion:
         """The buffer that each view looks at."""
         self._views = {step for step in steps if isinstance(step, Compute) and self._look(step)}
         self.shares = dict.fromkeys(self._views, Share(0.0, False))
-        for key, run in groupby([step for step in steps if step not in self._views], self._kernel_of):
+        self._summed = self._summed_by_matmuls(steps) if software.accumulates_in_matmul else {}
+        self.shares |= dict.fromkeys(self._summed.values(), Share(0.0, False))
+        rest = [step for step in steps if step not in self.shares]
+        for key, run in groupby(rest, self._kernel_of):
             ops = [step for step in run if isinstance(step, Compute)]
             for chain in [ops] if key else [[op] for op in ops]:
                 self._price(chain)
@@ -73,6 +76,17 @@ class _Fusion:
         smaller = isinstance(whole, Var) and block_bytes(picked.spec) < block_bytes(whole.spec)
         return smaller and bool(readers) and all(isinstance(step, Compute) for step in readers)
 
+    def _summed_by_matmuls(self, steps: Sequence[Instruction | Invoke[Instruction]]) -> dict[Var, Compute]:
+        """For the result of a matmul, the Accumulate that reads it."""
+        ops = [step for step in steps if isinstance(step, Compute)]
+        products = {var for op in ops if op.node.call.signature.flops for var in op.results}
+        return {
+            stored: op
+            for op in ops
+            if isinstance(op.node, Accumulate) and isinstance(arg := op.args[0], Var)
+            if (stored := self._stored.get(arg, arg)) in products
+        }
+
     def _kernel_of(self, step: Instruction | Invoke[Instruction]) -> Hashable:
         """Neighbours with the same key share a kernel, unless it is None."""
         if not isinstance(step, Compute) or step.node.call.signature.flops or step.strategy.spread:
@@ -102,6 +116,7 @@ class _Fusion:
             stores = sum([block_bytes(var.spec) for var in op.results if self._leaves(var, members)])
             if isinstance(op.node, Accumulate):
                 loads.append(returned)
+            loads += [block_bytes(var.spec) for var in op.results if var in self._summed]
             moved = loaded(op.node.call, loads, returned) + stores
             first = op is chain[0]
             seconds = (

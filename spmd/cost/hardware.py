@@ -20,6 +20,10 @@ from .software import ATTENTION_KERNELS, AttentionKernel
 Rates = float | Mapping[str, float]
 
 
+class OneNodeWarning(UserWarning):
+    """A mesh has more ranks than the hardware's one node."""
+
+
 class Link(NamedTuple):
     latency: float
     bandwidth: float

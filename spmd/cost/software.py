@@ -3,9 +3,10 @@
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 AttentionKernel: TypeAlias = Literal["flash2", "cudnn", "flash1"]
-Overlap: TypeAlias = Literal["gathers", "reductions", "sends", "matmuls"]
-"""What runs beside compute: gathers of weights, reductions of gradients, a pipeline's sends, and the
-collectives around a matmul that is cut into pieces for it. Ring attention always does."""
+Overlap: TypeAlias = Literal["gathers", "reductions", "sends", "activations", "matmuls"]
+"""What runs beside compute: gathers of weights, reductions of gradients, a pipeline's sends, collectives
+of activations beside matmuls that do not need them, and the same beside their own matmul, which is cut into
+pieces for it. Ring attention always does."""
 
 ATTENTION_KERNELS: tuple[AttentionKernel, ...] = get_args(AttentionKernel)
 USUAL_OVERLAP: frozenset[Overlap] = frozenset(["gathers", "reductions", "sends"])
@@ -16,6 +17,8 @@ class Software(NamedTuple):
     """Whether a compiler makes one kernel of each chain of elementwise ops and reductions."""
     fused: frozenset[str] = frozenset()
     """The names of functions that are one kernel in any case, and whose gradient is another."""
+    accumulates_in_matmul: bool = False
+    """Whether a matmul adds its result to the sum over the micro-batches by itself."""
     attention: AttentionKernel = "flash2"
     overlap: frozenset[Overlap] = USUAL_OVERLAP
     eager: bool = False

@@ -1,8 +1,9 @@
 """The passes, in the order in which a program goes through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from spmd.cost.pricing import Prices
+from spmd.cost.software import Overlap
 from spmd.ir.instructions import Executable
 from spmd.ir.program import Program
 from spmd.sharding.distinct import DistinctGraph
@@ -14,6 +15,8 @@ from .freeing import insert_frees
 from .lowering import lower
 from .microbatches import split_microbatches
 from .outlining import outline
+from .overlap.deferring import defer_waits
+from .overlap.prefetching import prefetch
 from .partitioning import partition
 from .recomputation import recompute
 from .rewrites.batching import batch_equal_chains
@@ -63,10 +66,15 @@ def run_graph_passes(program: Program) -> Program:
 
 def to_instructions(graph: DistinctGraph, prices: Prices, decision: Decision) -> Executable:
     """What comes after."""
-    return run_instruction_passes(lower(graph, prices, decision))
+    overlap = prices.software.overlap if decision.overlaps else ()
+    return run_instruction_passes(lower(graph, prices, decision), overlap)
 
 
-def run_instruction_passes(executable: Executable) -> Executable:
+def run_instruction_passes(executable: Executable, overlap: Collection[Overlap]) -> Executable:
+    if overlap:
+        executable = defer_waits(executable, overlap)
+    if "gathers" in overlap:
+        executable = prefetch(executable)
     for rewrite in INSTRUCTION_PASSES:
         executable = rewrite(executable)
     return executable

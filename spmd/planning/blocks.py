@@ -32,4 +32,4 @@ def plan_blocks(
     graph, prices = DistinctGraph(program), Prices(short.settings.mesh, Hardware(), short.settings.along)
     lowered = lower(graph, prices, follow_layouts(graph, prices.mesh))
     lowered = preallocate(lowered) if preallocated else lowered
-    return order.run_instruction_passes(repeat_blocks(program, lowered, stages, settings))
+    return order.run_instruction_passes(repeat_blocks(program, lowered, stages, settings), prices.software.overlap)

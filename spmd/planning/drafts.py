@@ -6,6 +6,7 @@ from math import inf
 from spmd.cost.memory import Memory
 from spmd.cost.pricing import Prices
 from spmd.cost.timeline import Timeline
+from spmd.ir.graph import Invoke
 from spmd.ir.instructions import Executable
 from spmd.ir.program import Program
 from spmd.mesh.errors import SpmdError
@@ -17,6 +18,8 @@ from spmd.sharding.regathering import with_regathering
 FASTER = 0.999
 SMALLER, SLOWER = 0.95, 1.01
 """A rewrite pays if it leaves this share of the time, or this share of the memory and about the time."""
+WORTH_MEMORY = 0.98
+"""Overlap that raises the peak of a program without layers must leave no more than this share of the time."""
 
 
 class Draft:
@@ -33,7 +36,14 @@ class Draft:
     def executable(self) -> Executable:
         decision = choose_layouts(self.graph, self._prices, self._strict)
         decision = with_regathering(self.graph, decision, self._regather)
-        return order.to_instructions(self.graph, self._prices, decision)
+        overlapping = order.to_instructions(self.graph, self._prices, decision)
+        if self._regather or any(isinstance(step, Invoke) for step in self.graph.program.steps):
+            return overlapping  # it holds the buffers of one more layer among many
+        plain = order.to_instructions(self.graph, self._prices, decision._replace(overlaps=False))
+        if Memory(overlapping).peak <= Memory(plain).peak:
+            return overlapping
+        with_it, without = (Timeline(each, self._prices).duration for each in (overlapping, plain))
+        return overlapping if with_it < WORTH_MEMORY * without else plain
 
     @cached_property
     def costs(self) -> tuple[float, int] | None:

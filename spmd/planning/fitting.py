@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from spmd.cost.memory import Memory
@@ -48,13 +49,14 @@ class Fitter:
 
     def bracket(self, decision: Decision) -> Bracket:
         plain = self._price(decision)
-        if not plain.excess or not (more := worth_regathering(self._graph, self._prices, decision)):
+        cramped = plain.excess or not plain.decision.overlaps
+        if not cramped or not (more := worth_regathering(self._graph, self._prices, decision)):
             return Bracket(plain, plain)
         return Bracket(plain, self._price(decision._replace(regathered=decision.regathered.union(more))))
 
     def narrow(self, bracket: Bracket, in_time: Callable[[], bool]) -> Priced:
         """Bisects on how many values are regathered."""
-        best, decision = bracket.lean, bracket.plain.decision
+        best, decision = bracket.lean, bracket.plain.decision._replace(overlaps=True)
         more = worth_regathering(self._graph, self._prices, decision)
         too_few, enough = 0, len(more)
         while enough - too_few > 1 and in_time():
@@ -63,10 +65,19 @@ class Fitter:
             if tried.excess:
                 too_few = middle
             else:
-                enough, best = middle, tried
+                enough, best = middle, min(tried, best, key=attrgetter("score"))
         return best
 
     def _price(self, decision: Decision) -> Priced:
+        """Overlap is given up where that saves memory which the decision lacks."""
+        priced = self._price_as_it_is(decision)
+        if priced.excess and decision.overlaps:
+            return min(
+                priced, self._price_as_it_is(decision._replace(overlaps=False)), key=attrgetter("score")
+            )
+        return priced
+
+    def _price_as_it_is(self, decision: Decision) -> Priced:
         executable = to_instructions(self._graph, self._prices, decision)
         seconds, peak = Timeline(executable, self._prices).duration, Memory(executable).peak
         return Priced(decision, seconds, peak, max(peak - self._limit, 0))

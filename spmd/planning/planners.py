@@ -1,6 +1,7 @@
 """`plan` and `search`: from a function to a plan."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import inf
@@ -8,8 +9,9 @@ from numbers import Real
 from time import monotonic
 from typing import Any
 
-from spmd.cost.hardware import Hardware
+from spmd.cost.hardware import Hardware, OneNodeWarning
 from spmd.cost.pricing import Prices
+from spmd.cost.software import USUAL_OVERLAP, Software
 from spmd.ir.program import Program
 from spmd.ir.settings import Pipeline
 from spmd.ir.tracing import trace
@@ -39,12 +41,16 @@ def plan(
     microbatches: int = 1,
     batch_argnums: int | Sequence[int] | None = None,
     pipeline: Pipeline | None = None,
+    fuse: bool = False,
+    overlap: bool = True,
 ) -> Plan:
     """Trace `fn` and spread layouts forwards and backwards from whatever is pinned.
 
     An argument is a spec, a DistTensor or an array; an array or a spec without a mesh is open.
     `outputs` pins the results' layouts, nested alike, with None for open.
     With `strict`, a reshard that moves data and that no pin asks for is an error.
+    With `fuse`, each chain of elementwise ops is priced as one kernel, as a compiler would make it.
+    Without `overlap`, compute waits for every gather, reduction and send, and no buffer is held for that.
 
     For a training step:
     regather: a gathered input is freed after the forward pass, and gathered again for the backward pass.
@@ -55,7 +61,7 @@ def plan(
     with without_collections():
         reference = Reference(fn, trace(fn, args, outputs))
         program = configured(reference.program, mesh, donate, microbatches, batch_argnums, pipeline)
-        prices = _prices(program, hardware)
+        prices = _prices(program, hardware, fuse, overlap)
         draft = best_draft(program, prices, strict, bool(regather))
         found = Plan(reference, draft.graph.program, draft.executable, prices)
     if strict:
@@ -76,6 +82,8 @@ def search(
     microbatches: int = 1,
     batch_argnums: int | Sequence[int] | None = None,
     pipeline: Pipeline | None = None,
+    fuse: bool = False,
+    overlap: bool = True,
 ) -> Plan:
     """Choose every op's strategy, and every open layout, for the least estimated time.
 
@@ -94,7 +102,7 @@ def search(
     limit = None if memory_limit in (None, inf) else read_size(memory_limit, "memory_limit")
     reference = Reference(fn, trace(fn, args, outputs))
     program = configured(reference.program, mesh, donate, microbatches, batch_argnums, pipeline)
-    prices = _prices(program, hardware)
+    prices = _prices(program, hardware, fuse, overlap)
     levels = Levels(best_draft(program, prices, limit=limit).program, limited=limit is not None)
     # A time limit makes the outcome depend on the clock, so one process searches and tells the others.
     transport = current()
@@ -128,10 +136,14 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _prices(program: Program, hardware: Hardware | str | None) -> Prices:
+def _prices(program: Program, hardware: Hardware | str | None, fuse: bool, overlap: bool) -> Prices:
     settings = program.settings
     assert settings.mesh
-    return Prices(settings.mesh, Hardware.load(hardware), settings.along)
+    machine = Hardware.load(hardware)
+    if text := machine.warning(settings.mesh.size):
+        warnings.warn(text, OneNodeWarning, stacklevel=3)
+    software = Software(fuse=bool(fuse), overlap=USUAL_OVERLAP if overlap else frozenset())
+    return Prices(settings.mesh, machine, settings.along, software)
 
 
 def _refuse_implicit_reshards(found: Plan) -> None:

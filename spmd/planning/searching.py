@@ -8,6 +8,7 @@ from time import monotonic
 
 from spmd.cost.pricing import Prices
 from spmd.passes.scheduling import in_flight
+from spmd.rules.calls import Call
 from spmd.rules.strategies import Strategy
 from spmd.sharding.candidates import options, options_like, searched_roles
 from spmd.sharding.choosing import choose_layouts, shrink_layouts
@@ -32,10 +33,17 @@ class _OutOfTime(Exception):
     """Ends the search before the solver has started."""
 
 
+def _least_work(call: Call) -> float:
+    return call.signature.work({}) if call.signature.work else 1.0
+
+
 def least_compute(graph: DistinctGraph, prices: Prices) -> float:
     """No plan is faster than its matmuls split evenly, with nothing moved."""
     seconds = sum(
-        count * node.call.signature.flops / prices.hardware.rate(node.call.flops_dtype)
+        count
+        * node.call.signature.flops
+        * _least_work(node.call)
+        / prices.kernels.rate(node.call.flops_dtype)
         for node, count in zip(graph.nodes, graph.counts, strict=True)
         if node.call.signature.flops
     )
@@ -115,7 +123,7 @@ class Search:
 
     def _offer(self, decision: Decision) -> Bracket:
         for bracket in self._brackets:
-            if bracket.plain.decision == decision:
+            if bracket.plain.decision._replace(overlaps=True) == decision:
                 return bracket
         self._brackets.append(self._fitter.bracket(decision))
         return self._brackets[-1]

@@ -20,14 +20,15 @@ from spmd.mesh.spec import TensorSpec
 from spmd.rules.calls import Call
 from spmd.rules.strategies import Strategy
 
+from .cover import Cover
 from .distinct import DistinctGraph, Port, ValueClass
 
 PER_BYTE = 1e-18
 """Seconds charged for each byte of a block, so that of two equally fast plans the smaller wins."""
 SLICING = 1e-8
 """Seconds that must be saved before a tensor is cut up that nobody asked to be."""
-COPYING = 1 / 3e12
-"""Seconds to write a byte, about as on an H100, for the ops that do nothing else."""
+HIDDEN = 0.5
+"""The share of a collective's time that is let off where compute may hide it, which is only a guess."""
 FORBIDDEN = 1e4
 """Seconds charged for a reshard that nobody asked for, when there are to be none."""
 
@@ -64,10 +65,12 @@ class Decision(NamedTuple):
     stored_layouts: list[Layout | None]
     regathered: frozenset[Var] = frozenset()
     """The values whose copies are freed after the forward pass, and made again for the backward pass."""
+    overlaps: bool = True
+    """False to save the memory that collectives hold while they run beside compute."""
 
 
 class Problem:
-    """If it is `tidy`, slicing and copying are charged too, which the cost model takes to be free.
+    """If it is `tidy`, layouts follow the pins: slicing is charged, and elementwise work is not.
 
     A reshard outside the loop that changes one of the `held` mesh dims is charged for each micro-batch.
     If copies are `transient`, each micro-batch pays for what its readers make of a value's stored layout.
@@ -90,6 +93,7 @@ class Problem:
         self._tidy, self._strict, self._check_time = tidy, strict, check_time
         self._held, self._transient, self._per_byte = held, transient, per_byte
         self._matrix, self._along_held = cache(self._price_pairs), cache(self._strip)
+        self._cover = cache(Cover(graph, prices).seconds)
         self.costs = list(self._price_nodes())
         self.edges: list[Edge] = []
         self.wirings = [self._wire(values) for values in graph.classes]
@@ -117,13 +121,15 @@ class Problem:
 
     def _price(self, node: Node, strategy: Strategy) -> float:
         prices, call = self.prices, node.call
-        rate = COPYING if self._tidy and _only_copies(call) else self._per_byte
+        rate = 1 / prices.kernels.bandwidth if self._tidy and _only_copies(call) else self._per_byte
         held = rate * sum(map(prices.block, call.outputs, strategy.outputs))
         if isinstance(node, Send):
             return (
                 prices.network.seconds(prices.send(prices.placed(call.outputs[0], strategy.outputs[0])))
                 + held
             )
+        if self._tidy and not call.signature.flops:
+            return sum(map(prices.network.seconds, prices.exchanges(call, strategy)), held)
         return prices.op(call, strategy) + held
 
     def _wire(self, values: ValueClass) -> Wiring:
@@ -155,12 +161,13 @@ class Problem:
 
     def _connect(self, values: ValueClass, tail: End, head: End, times: int) -> int:
         forbidden = self._strict and not self.graph.nodes[head.variable].pinned
-        costs = times * self._matrix(values.spec, tail.layouts, head.layouts, forbidden)
+        cover = self._cover(values)
+        costs = times * self._matrix(values.spec, tail.layouts, head.layouts, forbidden, cover)
         if self._held and not values.looped:
             tails, heads = (tuple(map(self._along_held, end.layouts)) for end in (tail, head))
             # It stays a little cheaper than the same reshard inside the loop.
             repeats = times * (self.graph.program.settings.microbatches - 1.5)
-            costs = costs + repeats * self._matrix(values.spec, tails, heads, False)
+            costs = costs + repeats * self._matrix(values.spec, tails, heads, False, cover)
         self.edges.append(Edge(values.spec, tail, head, costs))
         return len(self.edges) - 1
 
@@ -172,10 +179,16 @@ class Problem:
         return Layout(tuple(axes)).with_partial(partial, layout.kind)
 
     def _price_pairs(
-        self, spec: TensorSpec, tails: tuple[Layout, ...], heads: tuple[Layout, ...], forbidden: bool
+        self,
+        spec: TensorSpec,
+        tails: tuple[Layout, ...],
+        heads: tuple[Layout, ...],
+        forbidden: bool,
+        cover: float,
     ) -> Array:
         prices = self.prices
         times = np.array([[prices.reshard(spec, src, dst) for dst in heads] for src in self.timed(tails)])
+        times -= HIDDEN * np.minimum(times, cover)
         differ = np.array([[src != dst for dst in heads] for src in tails])
         copies = self._per_byte * np.array([prices.block(spec, dst) for dst in heads], float)
         costs: Array = differ * (

@@ -35,9 +35,9 @@ class Reshards:
         self.at_once = cache(self._at_once)
 
     def _at_once(self, values: ValueClass, regathered: bool) -> Layout | None:
-        """A smaller layout in which to hold the values from the start, as a gradient is once scattered."""
+        """A layout, no larger, in which to hold the values from the start, as a gradient is once scattered."""
         made, stored = self._made(values), self._stored[values]
-        if not isinstance(self._graph.nodes[values.producer.node], Apply):
+        if not isinstance(maker := self._graph.nodes[values.producer.node], Apply):
             return None
         if regathered and stored:
             first = stored
@@ -47,9 +47,10 @@ class Reshards:
                 return None
         else:
             return None
-        return (
-            first if self._prices.block(values.spec, first) < self._prices.block(values.spec, made) else None
-        )
+        before, after = (self._prices.block(values.spec, layout) for layout in (made, first))
+        # A gradient's all-reduce saves no memory by starting at once, but then has compute to run beside.
+        early = made.partial and maker.scope.phase == "backward" and self._prices.software.overlap
+        return first if after < before or (early and after == before) else None
 
     def _into(self, values: ValueClass, regathered: bool, layout: Layout) -> Reshard:
         placed = self._prices.placed
