@@ -47,9 +47,10 @@ class Prices:
     def _block(self, spec: TensorSpec, layout: Layout) -> int:
         return block_bytes(self.placed(spec, layout))
 
-    def _reshard(self, spec: TensorSpec, src: Layout, dst: Layout) -> float:
+    def _reshard(self, spec: TensorSpec, src: Layout, dst: Layout, roughly: bool = False) -> float:
         steps, scale = model_route(spec.shape, self.mesh, src, dst)
-        return sum([self.network.seconds(step, scale * spec.dtype.itemsize) for step in steps], 0.0)
+        price = self.network.roughly if roughly else self.network.seconds
+        return sum([price(step, scale * spec.dtype.itemsize) for step in steps], 0.0)
 
     def send(self, spec: TensorSpec, local: bool = False) -> Step:
         """Each rank's block goes to the rank at the same place in another stage, which may be itself."""

@@ -14,7 +14,8 @@ DEPTH = 4
 class Cover:
     """A weight's gather hides behind about as much compute as it feeds, and so does its gradient's reduction.
 
-    They run beside the neighbouring layer, which is taken to be like their own.
+    They run beside the neighbouring layer, which is taken to be like their own. A pinned weight or
+    gradient gets no cover, so that no plan undoes a user's cut just because it could hide the traffic.
     """
 
     def __init__(self, graph: DistinctGraph, prices: Prices) -> None:
@@ -34,14 +35,17 @@ class Cover:
         multiplying = [number for number, seconds in enumerate(self._seconds) if seconds]
         self._after_matmuls = _closure(multiplying, self._made, _readers)
         self._before_matmuls = _closure(multiplying, self._read, _producer)
+        pins = [number for number, node in enumerate(graph.nodes) if node.pinned]
+        self._after_pins = _closure(pins, self._made, _readers)
+        self._before_pins = _closure(pins, self._read, _producer)
 
     def seconds(self, values: ValueClass) -> float:
         """For one of the values."""
         if values not in self._after_matmuls and "gathers" in self._overlap:
-            return self._nearest(values, self._made, _readers)
+            return 0.0 if values in self._after_pins else self._nearest(values, self._made, _readers)
         backward = self._graph.nodes[values.producer.node].scope.phase == "backward"
         if backward and values not in self._before_matmuls and "reductions" in self._overlap:
-            return self._nearest(values, self._read, _producer)
+            return 0.0 if values in self._before_pins else self._nearest(values, self._read, _producer)
         return 0.0
 
     def _nearest(

@@ -70,7 +70,8 @@ class Decision(NamedTuple):
 
 
 class Problem:
-    """If it is `tidy`, layouts follow the pins: slicing is charged, and elementwise work is not.
+    """If it is `tidy`, layouts follow the pins at any size: slicing is charged, elementwise work is not,
+    and all collectives have the same latency.
 
     A reshard outside the loop that changes one of the `held` mesh dims is charged for each micro-batch.
     If copies are `transient`, each micro-batch pays for what its readers make of a value's stored layout.
@@ -129,7 +130,7 @@ class Problem:
                 + held
             )
         if self._tidy and not call.signature.flops:
-            return sum(map(prices.network.seconds, prices.exchanges(call, strategy)), held)
+            return sum(map(prices.network.roughly, prices.exchanges(call, strategy)), held)
         return prices.op(call, strategy) + held
 
     def _wire(self, values: ValueClass) -> Wiring:
@@ -187,7 +188,9 @@ class Problem:
         cover: float,
     ) -> Array:
         prices = self.prices
-        times = np.array([[prices.reshard(spec, src, dst) for dst in heads] for src in self.timed(tails)])
+        times = np.array(
+            [[prices.reshard(spec, src, dst, self._tidy) for dst in heads] for src in self.timed(tails)]
+        )
         times -= HIDDEN * np.minimum(times, cover)
         differ = np.array([[src != dst for dst in heads] for src in tails])
         copies = self._per_byte * np.array([prices.block(spec, dst) for dst in heads], float)

@@ -1,7 +1,7 @@
 """The reshards that a decision calls for: from which layout each is made, by which steps, and why."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from spmd.cost.pricing import Prices
@@ -35,7 +35,7 @@ class Reshards:
         self.at_once = cache(self._at_once)
 
     def _at_once(self, values: ValueClass, regathered: bool) -> Layout | None:
-        """A layout, no larger, in which to hold the values from the start, as a gradient is once scattered."""
+        """A layout in which to hold the values from the start, as a gradient is once it is reduced."""
         made, stored = self._made(values), self._stored[values]
         if not isinstance(maker := self._graph.nodes[values.producer.node], Apply):
             return None
@@ -90,7 +90,7 @@ class Reshards:
 
     def _grow(self, spec: TensorSpec, made: Layout, first: Layout, wanted: Sequence[Layout]) -> _Tree:
         """Make `first`, and then always the wanted layout that is cheapest to reach from one at hand."""
-        price = self._prices.reshard
+        price = partial(self._prices.reshard, roughly=True)
         seconds, parents = price(spec, made, first), {first: made}
         while pairs := [(src, dst) for dst in wanted if dst not in parents for src in (made, *parents)]:
             src, dst = min(pairs, key=lambda pair: price(spec, *pair))

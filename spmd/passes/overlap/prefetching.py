@@ -78,7 +78,7 @@ def _hoisted(steps: Sequence[Step], gathers: set[Step]) -> Iterator[Step]:
     """Step number i of those that have a length is preceded by the steps at place i."""
     heavy: list[Step] = []
     places: dict[Step, int] = {}
-    makers: dict[Arg, Step] = {}
+    makers: dict[Arg, list[Step]] = defaultdict(list)
     last = latest = 0  # where the gathers before these stood, and where these do
     for step in steps:
         here = places[step] = len(heavy)
@@ -86,7 +86,8 @@ def _hoisted(steps: Sequence[Step], gathers: set[Step]) -> Iterator[Step]:
             if here != latest:
                 last, latest = latest, here
             _move_up(step, max(last, _reached(heavy)), places, makers)
-        makers |= dict.fromkeys(filled(step), step)
+        for var in filled(step):
+            makers[var].append(step)
         if length(step):
             heavy.append(step)
     before: dict[int, list[Step]] = defaultdict(list)
@@ -107,11 +108,11 @@ def _reached(heavy: Sequence[Step]) -> int:
     return place
 
 
-def _move_up(gather: Step, place: int, places: dict[Step, int], makers: dict[Arg, Step]) -> None:
+def _move_up(gather: Step, place: int, places: dict[Step, int], makers: dict[Arg, list[Step]]) -> None:
     """It takes along what it depends on, and stops after any of that which has a length."""
     moving, unseen = {gather}, [gather]
     while unseen:
-        for maker in filter(None, map(makers.get, used(unseen.pop()))):
+        for maker in [maker for var in used(unseen.pop()) for maker in makers[var]]:
             if length(maker):
                 place = max(place, places[maker] + 1)
             elif places[maker] > place and maker not in moving:
