@@ -1,6 +1,7 @@
 """What `spmd plan` and `spmd search` share: their options, and all that happens around the planner."""
 
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -13,7 +14,7 @@ from rich.text import Text
 
 from spmd.checking.checks import check
 from spmd.checking.reports import CheckReport
-from spmd.cost.hardware import Hardware
+from spmd.cost.hardware import Hardware, OneNodeWarning
 from spmd.cost.presets import PRESETS
 from spmd.interop.layouts import layouts_as_code
 from spmd.ir.tracing import InOrder
@@ -129,7 +130,8 @@ def run_planner(request: Request, planner: Callable[..., Plan]) -> int:
         outputs = _outputs(request, mesh)
         return planner(program.fn, *specs, outputs=outputs, mesh=mesh, hardware=hardware, **keywords)
 
-    comparison = compare_meshes(request.meshes, plan_on)
+    with warnings.catch_warnings(action="ignore", category=OneNodeWarning):  # the plan shows it
+        comparison = compare_meshes(request.meshes, plan_on)
     fastest = comparison.fastest
     report = _check(program, request, fastest) if request.checked else None
     data = (comparison if len(request.meshes) > 1 else fastest).to_json()

@@ -29,6 +29,10 @@ STEP_OPTIONS: list[Callable[[Callback], Callback]] = [
     click.option("--pipeline", metavar="DIM", help="Put stages along this mesh dim."),
     click.option("--schedule", metavar=f"[{'|'.join(SCHEDULES)}]", help="The pipeline's; by default 1f1b."),
     click.option("--chunks", type=Integer(1), metavar="N", help="The stages on each rank of the pipeline."),
+    click.option("--fuse", is_flag=True, help="Price each chain of elementwise ops as one kernel."),
+    click.option(
+        "--no-overlap", is_flag=True, help="Have compute wait for every gather, reduction and send."
+    ),
 ]
 
 
@@ -42,9 +46,11 @@ class StepRequest:
     pipeline: str | None
     schedule: str | None
     chunks: int | None
+    fuse: bool
+    no_overlap: bool
 
     def step_keywords(self) -> dict[str, object]:
-        """For the planners; only those that were given."""
+        """For the planners."""
         if not self.pipeline and (self.schedule or self.chunks):
             raise SpmdError("--schedule and --chunks need a pipeline; name its mesh dim: --pipeline pp")
         pairs = [_numbers("--donate", text, "[=:]", "0=1") for text in _items(self.donations)]
@@ -59,7 +65,10 @@ class StepRequest:
             "pipeline": self.pipeline
             and Pipeline(self.pipeline.strip(), (self.schedule or "1f1b").strip(), self.chunks or 1),
         }
-        return {name: value for name, value in keywords.items() if value}
+        return {name: value for name, value in keywords.items() if value} | {
+            "fuse": self.fuse,
+            "overlap": not self.no_overlap,
+        }
 
 
 def _items(texts: Sequence[str]) -> list[str]:

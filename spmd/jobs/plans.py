@@ -41,7 +41,7 @@ def build_executable(job: Job, precision: Precision) -> Executable:
     stages[-1].append(len(distinct) + 1)
     pipeline = Pipeline(0, schedule, job.stages // job.pp)
     settings = Settings(Ranks(job, job.pp).mesh, pipeline, job.microbatches)
-    return plan_blocks(short, stages, settings, preallocated=framework_of(job).gradient_buffer)
+    return plan_blocks(short, stages, settings, framework_of(job).gradient_buffer, software_of(job).overlap)
 
 
 class JobPlan(Plan):

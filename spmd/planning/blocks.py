@@ -1,10 +1,11 @@
 """Plans a deep model in the time that a short one takes, if it pins its own layouts and marks its blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from spmd.cost.hardware import Hardware
 from spmd.cost.pricing import Prices
+from spmd.cost.software import Overlap
 from spmd.ir.instructions import Executable
 from spmd.ir.program import Program
 from spmd.ir.settings import Settings
@@ -17,7 +18,11 @@ from spmd.sharding.following import follow_layouts
 
 
 def plan_blocks(
-    short: Program, stages: Sequence[Sequence[int]], settings: Settings, preallocated: bool
+    short: Program,
+    stages: Sequence[Sequence[int]],
+    settings: Settings,
+    preallocated: bool,
+    overlap: Collection[Overlap],
 ) -> Executable:
     """The executable of the model whose `stages` have these blocks of the program `short`.
 
@@ -32,4 +37,4 @@ def plan_blocks(
     graph, prices = DistinctGraph(program), Prices(short.settings.mesh, Hardware(), short.settings.along)
     lowered = lower(graph, prices, follow_layouts(graph, prices.mesh))
     lowered = preallocate(lowered) if preallocated else lowered
-    return order.run_instruction_passes(repeat_blocks(program, lowered, stages, settings), prices.software.overlap)
+    return order.run_instruction_passes(repeat_blocks(program, lowered, stages, settings), overlap)

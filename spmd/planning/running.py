@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple, TypeAlias
 
 from spmd.ir.graph import Occurrence
@@ -142,8 +143,11 @@ class _Machine:
         for var, tensor in zip(buffers, tensors, strict=True):
             holder[var], self._shapes[var] = tensor, tensor.spec
             if self._observer:
-                self._held.update(_sizes(tensor))
-                self.peak = max([self.peak, *self._held.values()])
+                self._hold(_sizes(tensor))
+
+    def _hold(self, sizes: dict[int, int]) -> None:
+        self._held.update(sizes)
+        self.peak = max([self.peak, *self._held.values()])
 
     def buffer(self, var: Arg) -> DistTensor:
         tensor = self._own[var] if var in self._own else self.shared[var]
@@ -190,6 +194,8 @@ class _Machine:
             pending = start_step(step, pending())
         target = DistTensor(spec, {}, self._fingerprint)
         self._in_flight[id(target)] = target, pending
+        if self._observer and start.receiver is None:
+            self._hold(_room(spec, source))
         return target
 
     def _move(self, start: Start, source: TensorSpec) -> Move:
@@ -204,6 +210,8 @@ class _Machine:
         source, (start, scope, target) = self.buffer(source_var), self._started.pop(target_var)
         if start.receiver is None or self._observer:
             self._arrived(target)
+        if self._observer and start.receiver is None:
+            self._held.subtract(_room(target.spec, source))
         self.store([target_var], [target], self._own)
         if self._observer:
             self._observer(Executed(start, scope, start.node.call, [source], [target]))
@@ -303,6 +311,11 @@ class _Machine:
         if self._prepared.differentiated:
             refuse_stretching(instruction.node.call, call)
         return run_at_size(instruction, call, self._mesh, operands)
+
+
+def _room(target: TensorSpec, source: DistTensor) -> dict[int, int]:
+    """What this process's ranks keep free while a collective is under way."""
+    return {rank: prod(target.block_shape(rank)) * target.dtype.itemsize for rank in source.blocks}
 
 
 def _sizes(tensor: DistTensor) -> dict[int, int]:

@@ -20,7 +20,7 @@ def test_a_file_starts_from_a_preset(tmp_path, encoding):
     hardware = spmd.Hardware.load(path)
     assert (hardware.name, hardware.memory) == ("ours.toml", 40 * 2**30)
     assert hardware.rate(np.dtype("float16")) == 312e12
-    assert hardware.links(spmd.ProcessMesh.of(dp=2, tp=2)) == [(5e-6, 25e9), (5e-6, 300e9)]
+    assert hardware.links(spmd.ProcessMesh.of(dp=2, tp=2)) == [(7.8e-6, 25e9), (7.8e-6, 300e9)]
 
 
 @pytest.mark.parametrize(

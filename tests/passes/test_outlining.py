@@ -24,7 +24,7 @@ def test_more_layers_add_no_node_and_no_lowered_body():
     sizes = []
     for layers in (6, 30):
         fn, args, outputs = programs.llama_stack(layers, "fsdp_tp", True)
-        plan = spmd.plan(fn, *args, outputs=outputs)
+        plan = spmd.plan(fn, *args, outputs=outputs, overlap=False)
         bodies = {step.body for step in plan.executable.graph.steps if isinstance(step, Invoke)}
         sizes.append((len(plan.program.graph.counts()), len(bodies)))
         assert plan.bytes == sum(step.bytes for step in plan.steps)

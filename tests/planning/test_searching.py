@@ -8,6 +8,7 @@ from support import example, spec
 import spmd
 from spmd.cost.memory import Memory
 from spmd.cost.pricing import Prices
+from spmd.cost.software import Software
 from spmd.cost.timeline import Timeline
 from spmd.ir.tracing import trace
 from spmd.passes.order import to_instructions
@@ -38,7 +39,10 @@ def open_specs(*shapes):
 def every_plan(fn, args, outputs, mesh):
     """The time and the peak of every combination of strategies."""
     program = configured(trace(fn, args, outputs), mesh, None, 1, None, None)
-    graph, prices = DistinctGraph(program), Prices(mesh, spmd.Hardware())
+    graph, prices = (
+        DistinctGraph(program),
+        Prices(mesh, spmd.Hardware(), software=Software(overlap=frozenset())),
+    )
     for chosen in product(*options(graph, mesh.shape, searched_roles(graph, mesh.shape), Round([(0,)]))):
         executable = to_instructions(graph, prices, Decision(list(chosen), [None] * len(graph.classes)))
         yield Timeline(executable, prices).duration, Memory(executable).peak
@@ -61,7 +65,7 @@ def test_search_agrees_with_brute_force_at_every_memory_limit(fn, args, outputs)
     least = min(peak for _, peak in plans)
     frontier = [peak for i, (_, peak) in enumerate(plans) if all(peak < other for _, other in plans[:i])]
     for limit in [None, *frontier]:
-        found = spmd.search(fn, *args, outputs=outputs, memory_limit=limit)
+        found = spmd.search(fn, *args, outputs=outputs, memory_limit=limit, overlap=False)
         assert found.time == pytest.approx(min(t for t, peak in plans if peak <= (limit or peak)), rel=2e-3)
         assert found.peak_memory <= (limit or found.peak_memory)
     with pytest.raises(spmd.SpmdError, match=f"least memory found is {least:,} bytes"):
@@ -134,7 +138,7 @@ def test_out_of_time_the_best_plan_so_far_is_returned():
     fn, args, outputs = programs.program("llama tp fwd")
     stages = []
     plan = spmd.search(fn, *args, outputs=outputs, time_limit=0, progress=stages.append)
-    assert plan.time == spmd.plan(fn, *args, outputs=outputs).time
+    assert plan.bytes == spmd.plan(fn, *args, outputs=outputs).bytes
     assert 0 < plan.gap < 1
     assert not stages
 

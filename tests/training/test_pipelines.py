@@ -117,7 +117,9 @@ def chain(weights, x, marks=()):
 @cache
 def chain_plan(schedule, microbatches=8, chunks=1):
     weights, x = [spec("f32[1024,1024]", pp=4)] * 16, spec(f"f32[{1024 * microbatches},1024]", pp=4)
-    hardware = spmd.Hardware(latency=0, bandwidth=1e18)
+    hardware = spmd.Hardware(
+        latency=0, bandwidth=1e18, memory_bandwidth=1e21, kernel_latency=0, matmul_efficiency=1
+    )
     fn, pipeline = spmd.grad(chain, (0, 1)), spmd.Pipeline("pp", schedule, chunks)
     return spmd.plan(fn, weights, x, microbatches=microbatches, pipeline=pipeline, hardware=hardware)
 

@@ -118,7 +118,7 @@ def count(plan, kind):
 
 @pytest.mark.parametrize("layers", [4, 64])
 def test_a_gradient_is_scattered_as_soon_as_it_is_complete(layers):
-    steps = fully_sharded(layers).steps
+    steps = fully_sharded(layers, overlap=False).steps
     scatters = [index for index, step in enumerate(steps) if step.kind == "reduce_scatter"]
     assert len(scatters) == layers
     assert all(steps[index - 1].kind == "matmul" for index in scatters)
@@ -126,7 +126,7 @@ def test_a_gradient_is_scattered_as_soon_as_it_is_complete(layers):
 
 @pytest.mark.parametrize("layers", [4, 64])
 def test_a_regathered_weight_is_whole_only_while_it_is_used(layers):
-    kept, regathered = fully_sharded(layers), fully_sharded(layers, regather=True)
+    kept, regathered = (fully_sharded(layers, regather=again, overlap=False) for again in (False, True))
     # The first layer's input needs no gradient.
     assert (count(kept, "all_gather"), count(regathered, "all_gather")) == (layers, 2 * layers - 1)
     assert regathered.bytes - kept.bytes == (layers - 1) * 3 * 2 * MiB  # they travel in 16 bits
