@@ -50,7 +50,7 @@ class StepRequest:
     no_overlap: bool
 
     def step_keywords(self) -> dict[str, object]:
-        """For the planners."""
+        """For the planners; only those that were given."""
         if not self.pipeline and (self.schedule or self.chunks):
             raise SpmdError("--schedule and --chunks need a pipeline; name its mesh dim: --pipeline pp")
         pairs = [_numbers("--donate", text, "[=:]", "0=1") for text in _items(self.donations)]
@@ -59,16 +59,15 @@ class StepRequest:
         keywords = {
             "donate": {pair[0]: pair[1] for pair in pairs},
             "microbatches": self.microbatches,
+            "fuse": self.fuse,
             "batch_argnums": [
                 n for text in self.batch_argnums for n in _numbers("--batch-argnums", text, ",", "1,2")
             ],
             "pipeline": self.pipeline
             and Pipeline(self.pipeline.strip(), (self.schedule or "1f1b").strip(), self.chunks or 1),
         }
-        return {name: value for name, value in keywords.items() if value} | {
-            "fuse": self.fuse,
-            "overlap": not self.no_overlap,
-        }
+        given: dict[str, object] = {name: value for name, value in keywords.items() if value}
+        return given | ({"overlap": False} if self.no_overlap else {})
 
 
 def _items(texts: Sequence[str]) -> list[str]:

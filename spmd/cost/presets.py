@@ -37,7 +37,6 @@ _A100 = _H100 | {
     "latency": 7.8e-6,
     "bandwidth": 300e9,
     "switch_reduces": False,
-    "network_bandwidth": 25e9,
     "kernel_latency": 2e-6,
     "matmul_efficiency": 0.79,
     "attention_efficiency": {"flash2": 0.79, "cudnn": 0.79, "flash1": 0.335},
@@ -57,9 +56,15 @@ _B200 = _H100 | {
     "memory_efficiency": 0.84,
     "link_efficiency": 0.84,
 }
+_NODES = {"node_size": NODE_SIZE}
 
 PRESETS: Mapping[str, Mapping[str, object]] = {
-    name + suffix: keys | more
-    for name, keys in {"h100": _H100, "a100": _A100, "h200": _H200, "b200": _B200}.items()
-    for suffix, more in {"": {}, "-cluster": {"node_size": NODE_SIZE}}.items()
+    "h100": _H100,
+    "h100-cluster": _H100 | _NODES,
+    "a100": _A100,
+    "a100-cluster": _A100 | _NODES | {"network_bandwidth": 25e9},
+    "h200": _H200,
+    "h200-cluster": _H200 | _NODES,
+    "b200": _B200,
+    "b200-cluster": _B200 | _NODES,
 }

@@ -1,5 +1,6 @@
 """The prices of single ops and reshards, which a solver adds up and the timeline lays side by side."""
 
+from dataclasses import replace
 from functools import cache
 
 from spmd.mesh.layout import Layout
@@ -34,12 +35,17 @@ class Prices:
     ) -> None:
         self.hardware, self.software = hardware, software or Software()
         self.mesh = mesh if along is None else mesh.sliced(along, [0])
-        self._along = () if along is None else (along,)
+        self._whole, self._along = mesh, along
         self.network = Network(mesh, hardware)
         self.kernels = Kernels(self.mesh.shape, hardware, self.software.attention)
         self.placed = cache(self._placed)
         self.reshard = cache(self._reshard)
         self.block = cache(self._block)
+
+    def without_memory(self) -> "Prices":
+        """The same, where no kernel takes any time to read and write, or to start."""
+        hardware = replace(self.hardware, memory_bandwidth=1e30, kernel_latency=0.0)
+        return Prices(self._whole, hardware, self._along, self.software)
 
     def _placed(self, spec: TensorSpec, layout: Layout) -> TensorSpec:
         return spec.with_layout(layout, self.mesh)
@@ -54,7 +60,13 @@ class Prices:
 
     def send(self, spec: TensorSpec, local: bool = False) -> Step:
         """Each rank's block goes to the rank at the same place in another stage, which may be itself."""
-        return Step("send", spec, spec, self._along, 0 if local else held_bytes(spec))
+        return Step(
+            "send",
+            spec,
+            spec,
+            () if self._along is None else (self._along,),
+            0 if local else held_bytes(spec),
+        )
 
     def exchanges(self, call: Call, strategy: Strategy) -> list[Step]:
         """The collectives inside an op."""

@@ -68,6 +68,7 @@ def software_of(job: Job) -> Software:
     return Software(
         fuse=job.compile,
         fused=frozenset(name for name, is_fused in fused.items() if is_fused),
+        accumulates_in_matmul=framework.gradient_buffer,
         attention=next((kernel for kernel in ATTENTION_KERNELS if kernel == job.attention), "flash2"),
         overlap=frozenset(overlap),
         eager=True,

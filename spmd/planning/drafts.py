@@ -47,9 +47,14 @@ class Draft:
 
     @cached_property
     def costs(self) -> tuple[float, int] | None:
-        """Its seconds and its peak memory, or None if it is refused."""
+        """Its seconds and its peak memory, or None if it is refused.
+
+        Only matmuls and collectives count. The pads and stacks by which a rewrite is spelled would fuse.
+        """
         try:
-            return Timeline(self.executable, self._prices).duration, Memory(self.executable).peak
+            return Timeline(self.executable, self._prices.without_memory()).duration, Memory(
+                self.executable
+            ).peak
         except SpmdError:
             return None
 

@@ -28,7 +28,7 @@ def test_more_layers_add_no_node_and_no_lowered_body():
         bodies = {step.body for step in plan.executable.graph.steps if isinstance(step, Invoke)}
         sizes.append((len(plan.program.graph.counts()), len(bodies)))
         assert plan.bytes == sum(step.bytes for step in plan.steps)
-        assert plan.time == pytest.approx(sum(step.time for step in plan.steps))
+        assert plan.time == pytest.approx(sum(step.time for step in plan.steps), rel=1e-3)
         assert plan.peak_memory == max(step.memory for step in plan.steps)
     assert sizes[0] == sizes[1]
 

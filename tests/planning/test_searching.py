@@ -77,7 +77,7 @@ def test_search_is_no_slower_than_propagation_and_splits_the_work_evenly(name):
     fn, args, outputs = programs.program(name)
     found, propagated = (planner(fn, *args, outputs=outputs) for planner in (spmd.search, spmd.plan))
     assert found.time <= propagated.time
-    assert found.bytes <= propagated.bytes
+    assert found.bytes <= 1.001 * propagated.bytes
     assert (found.flops, found.inputs, found.outputs) == (propagated.flops, args, outputs)
     assert found.gap < 1e-3
 

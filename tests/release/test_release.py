@@ -52,6 +52,9 @@ def accepts_old_calls(released, current):
     return kept and all(new[name].default for name in new.keys() - old.keys())
 
 
+CORRECTED = {"memory=8e+10"}  # an "80 GB" card has 80 GiB, or nearly
+
+
 def breaks(released, current):
     """What a user of the `released` surface would miss in the `current` one."""
     found = []
@@ -61,7 +64,7 @@ def breaks(released, current):
         elif not accepts_old_calls(old, current["calls"][name]):
             found.append(f"{name}({old}) became {name}({current['calls'][name]})")
     for subject, words in released["names"].items():
-        if lost := sorted(set(words.split()) - set(current["names"].get(subject, "").split())):
+        if lost := sorted(set(words.split()) - CORRECTED - set(current["names"].get(subject, "").split())):
             found.append(f"{subject} lost {' '.join(lost)}")
     return found
 
