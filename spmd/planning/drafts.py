@@ -13,6 +13,7 @@ from spmd.mesh.errors import SpmdError
 from spmd.passes import order
 from spmd.sharding.choosing import choose_layouts
 from spmd.sharding.distinct import DistinctGraph
+from spmd.sharding.problem import Decision
 from spmd.sharding.regathering import with_regathering
 
 FASTER = 0.999
@@ -33,13 +34,20 @@ class Draft:
         return DistinctGraph(order.run_graph_passes(self.program))
 
     @cached_property
-    def executable(self) -> Executable:
+    def _decision(self) -> Decision:
         decision = choose_layouts(self.graph, self._prices, self._strict)
-        decision = with_regathering(self.graph, decision, self._regather)
-        overlapping = order.to_instructions(self.graph, self._prices, decision)
+        return with_regathering(self.graph, decision, self._regather)
+
+    @cached_property
+    def _without_overlap(self) -> Executable:
+        return order.to_instructions(self.graph, self._prices, self._decision._replace(overlaps=False))
+
+    @cached_property
+    def executable(self) -> Executable:
+        overlapping = order.to_instructions(self.graph, self._prices, self._decision)
         if self._regather or any(isinstance(step, Invoke) for step in self.graph.program.steps):
             return overlapping  # it holds the buffers of one more layer among many
-        plain = order.to_instructions(self.graph, self._prices, decision._replace(overlaps=False))
+        plain = self._without_overlap
         if Memory(overlapping).peak <= Memory(plain).peak:
             return overlapping
         with_it, without = (Timeline(each, self._prices).duration for each in (overlapping, plain))
@@ -49,12 +57,11 @@ class Draft:
     def costs(self) -> tuple[float, int] | None:
         """Its seconds and its peak memory, or None if it is refused.
 
-        Only matmuls and collectives count. The pads and stacks by which a rewrite is spelled would fuse.
+        All collectives count, hidden or not, and matmuls. The pads and stacks of a rewrite would fuse.
         """
         try:
-            return Timeline(self.executable, self._prices.without_memory()).duration, Memory(
-                self.executable
-            ).peak
+            plain = self._without_overlap
+            return Timeline(plain, self._prices.without_memory()).duration, Memory(plain).peak
         except SpmdError:
             return None
 

@@ -165,7 +165,7 @@ SHIFTS = [
 @pytest.mark.parametrize("shift", SHIFTS)
 def test_a_shift_by_concat_moves_borders(shift):
     (x,) = specs(DP, "f32[1,65536@dp,1024]")
-    assert spmd.plan(shift, x, outputs=x).bytes <= 20 * 4096  # rows of 4,096 bytes
+    assert spmd.plan(shift, x, outputs=x).bytes <= 24 * 4096  # rows of 4,096 bytes
     assert spmd.plan(spmd.grad(summed(shift)), x, outputs=x).bytes <= 40 * 4096
 
 
