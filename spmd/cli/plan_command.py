@@ -20,6 +20,7 @@ from .planner import Request, draw, present, program_options, run_planner
     examples="""
         spmd plan examples/mlp.py:mlp 'f32[64@dp,32]' 'f32[32,128@tp]' 'f32[128@tp,32]' --mesh dp=2,tp=2
         spmd plan model.py:step 'bf16[64@dp,512]' 'bf16[512,512]' --mesh dp=8,tp=1 --mesh dp=2,tp=4
+        spmd plan model.py:net 'i64[8@dp,128]' --shard '*.up_proj.weight=tp,_' --mesh dp=2,tp=4
         spmd plan model.onnx --dim batch_size=8 --shard 'input_ids=dp,_' --mesh dp=4 --check -n 4
         spmd plan model.py:step 'f32[8,8]' 'f32[64,8]' --mesh pp=4 --pipeline pp --microbatches 8
         spmd plan model.py:step 'f32[8,8]' 'f32[64@dp,8]' --mesh dp=4 --steps --trace timeline.json
@@ -32,8 +33,8 @@ from .planner import Request, draw, present, program_options, run_planner
 def command(strict: bool, regather: bool, **options: Any) -> int:
     """Spread layouts through a program from whatever is pinned, and explain every collective.
 
-    There is a SPEC for each argument of the function; one that names no mesh dim is open, so its layout is
-    chosen. NAME=VALUE passes a keyword. A plan that was exported as JSON is shown again.
+    There is a SPEC for each argument of the function or PyTorch module; one that names no mesh dim is open,
+    so its layout is chosen. NAME=VALUE passes a keyword. A plan that was exported as JSON is shown again.
     """
     request = Request(**options)
     if not request.target.lower().endswith(".json"):

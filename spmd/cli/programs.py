@@ -1,8 +1,8 @@
-"""Reads the program that `spmd plan` and `spmd search` are given: a Python function, or an ONNX model."""
+"""Reads what `spmd plan` and `spmd search` are given: a function, a PyTorch module or an ONNX model."""
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.spec import TensorSpec
 
 from .arguments import read_operand, split_attributes
+from .output import on_first
 from .user_code import load_file
 
 
@@ -44,7 +45,7 @@ def read_program(target: str, words: Sequence[str], dims: Sequence[str]) -> Prog
         return _from_onnx(target, dims)
     path, _, name = target.rpartition(":")
     if not path or not name.isidentifier():
-        raise SpmdError(f"expected FILE.py:FUNCTION or MODEL.onnx, but got {target!r}")
+        raise SpmdError(f"expected FILE.py:FUNCTION, FILE.py:MODULE or MODEL.onnx, but got {target!r}")
     if dims:
         raise SpmdError("--dim sizes an ONNX model's named dims; a function's specs give their own sizes")
     names = vars(load_file(path))
@@ -52,9 +53,45 @@ def read_program(target: str, words: Sequence[str], dims: Sequence[str]) -> Prog
         functions = [key for key, value in names.items() if inspect.isfunction(value)]
         raise SpmdError(f"{path} has no function {name!r}. {suggest(name, functions)}")
     specs, keywords = split_attributes(words)
+    if hasattr(fn, "named_parameters") and hasattr(fn, "forward"):
+        return _from_torch(fn, specs, keywords)
     fn = update_wrapper(partial(fn, **keywords), fn) if keywords else fn
     tensors = dict(zip(argument_names(fn, len(specs)), specs, strict=True))
     return Program(fn, tensors, lambda values: tuple(values.values()))
+
+
+def _from_torch(module: Any, specs: Sequence[str], keywords: Mapping[str, Any]) -> Program:
+    """A keyword's value may be a spec too. The buffers that have no values count among the weights."""
+    from spmd.interop.torch.importing import from_torch
+
+    if isinstance(module, type):
+        raise SpmdError(
+            f"{module.__name__} is a class; name an instance of it: model = {module.__name__}(...)"
+        )
+    positional = argument_names(module.forward, len(specs))
+    tensors = {name: text for name, text in keywords.items() if isinstance(text, str) and "[" in text}
+    given = dict(zip(positional, specs, strict=True)) | tensors
+
+    def arguments(inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        return [inputs[name] for name in positional], {**keywords, **{name: inputs[name] for name in tensors}}
+
+    forward, weights = from_torch(module, *arguments({name: _example(text) for name, text in given.items()}))
+
+    def fn(weights: Mapping[str, Any], inputs: Mapping[str, Any]) -> Any:
+        args, kwargs = arguments(inputs)
+        return forward(weights, *args, **kwargs)
+
+    fn.__name__ = forward.__name__
+    agreed = on_first(lambda: weights)  # each process has drawn its own
+    return _of_weights_and_inputs(fn, agreed | forward.absent_buffers(), given)
+
+
+def _example(word: str) -> Any:
+    """The shape and the dtype of a spec, whichever mesh it is for; or a number."""
+    if "[" not in word:
+        return read_operand(word, None)
+    written = read_spec(word)
+    return TensorSpec(written.shape, dtype=written.dtype)
 
 
 def _from_onnx(path: str, dims: Sequence[str]) -> Program:
@@ -64,8 +101,12 @@ def _from_onnx(path: str, dims: Sequence[str]) -> Program:
     if rest:
         raise SpmdError(f"cannot read --dim {rest[0]!r}; write it like --dim batch_size=8")
     fn, weights = from_onnx(path)
-    inputs = fn.input_specs(sizes)
+    return _of_weights_and_inputs(fn, weights, fn.input_specs(sizes))
 
+
+def _of_weights_and_inputs(
+    fn: Callable[..., Any], weights: dict[str, Any], inputs: dict[str, Any]
+) -> Program:
     def pack(values: dict[str, Any]) -> tuple[Any, ...]:
         return {name: values[name] for name in weights}, {name: values[name] for name in inputs}
 

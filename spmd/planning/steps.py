@@ -86,7 +86,7 @@ def _collective(step: Step, src: TensorSpec, seconds: float, why: str) -> Work:
 
 def scope_json(scope: Scope) -> dict[str, object]:
     phase = {"gradient": scope.phase != "forward", "recomputed": scope.phase == "recompute"}
-    return {"file": scope.source, "line": scope.line, **phase}
+    return {"file": scope.source, "line": scope.line, "module": scope.module, **phase}
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -157,6 +157,11 @@ class PlanStep:
     @property
     def line(self) -> int:
         return self.scope.line
+
+    @property
+    def module(self) -> str:
+        """Of an imported PyTorch model, the module's name; or else empty."""
+        return self.scope.module
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -19,6 +19,8 @@ class Scope(NamedTuple):
     path: str = ""
     """The model's name for the node, or the calls that lead to the line, such as `block/rms_norm`."""
     phase: Phase = "forward"
+    module: str = ""
+    """In an imported PyTorch model, the name of the innermost module, such as `layers.0.mlp`."""
 
     @property
     def source(self) -> str:
@@ -26,13 +28,14 @@ class Scope(NamedTuple):
         return f"{self.file}:{self.path}" if self.path and not self.line else self.file
 
     def backward(self) -> "Scope":
-        return Scope(self.file, self.line, self.path, "backward")
+        return Scope(self.file, self.line, self.path, "backward", self.module)
 
     def recomputed(self) -> "Scope":
-        return Scope(self.file, self.line, self.path, "recompute")
+        return Scope(self.file, self.line, self.path, "recompute", self.module)
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.source
+        place += f" ({self.module})" if self.module else ""
         return {"backward": "gradient of ", "recompute": "recomputation of "}.get(self.phase, "") + place
 
 

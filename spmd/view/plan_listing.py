@@ -60,6 +60,7 @@ class Writer:
     @staticmethod
     def place(entry: Data) -> Text:
         where = f"{os.path.basename(entry['file'])}:{entry['line']}" if entry["line"] else entry["file"]
+        where += f" ({entry['module']})" if entry.get("module") else ""
         if entry.get("recomputed"):
             return Text.assemble((where, FAINT), (" recomputed", NOTE))
         return Text(where + " backward" * entry["gradient"], FAINT)

@@ -37,8 +37,7 @@ def evaluate(
             values.update(zip(node.results, convert(node, values), strict=True))
         except SpmdError as error:
             reason = str(error).removeprefix(f"{node.scope}: ")
-            inside = f" in {node.scope.path}" if node.scope.path else ""
-            raise SpmdError(f"{node.scope}: {node.op}{inside}: {reason}") from None
+            raise SpmdError(f"{node.scope}: {node.op}: {reason}") from None
         for slot in spent.get(node, ()):
             del values[slot]
 

@@ -14,6 +14,8 @@ from spmd.tensor.scopes import Scope
 
 from .aliases import Variable
 from .arguments import Arguments
+from .autograd_functions import recording_backward
+from .backward_passes import fold_backward_passes
 from .graph import Graph, Node, Slot, leading_to, slots_in
 from .huggingface import rebuilt_buffers, without_caches
 from .places import is_torchs
@@ -55,8 +57,8 @@ def export(
     returned = reader.read(program.graph_module, sources, reader.top)
     leaves = [x.read(reader.nodes, reader.top) if isinstance(x, Variable) else x for x in returned]
     outputs = list(slots_in(leaves))
-    nodes = leading_to(reader.nodes, outputs)
-    _require_supported(type(module).__name__, nodes)
+    _require_supported(type(module).__name__, leading_to(reader.nodes, outputs))
+    nodes = leading_to(fold_backward_passes(reader.nodes), outputs)
     read = {*outputs, *(slot for node in nodes for slot in node.reads)}
     constants = {slot: array for slot, array in reader.constants.items() if slot in read}
     graph = Graph(nodes, weights, inputs, constants, reader.absent, outputs)
@@ -65,7 +67,7 @@ def export(
 
 def _exported(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     try:
-        with without_caches(module), torch.enable_grad():
+        with without_caches(module), recording_backward(), torch.enable_grad():
             return torch.export.export(module, tuple(args), dict(kwargs), strict=False)
     except Exception as error:  # the user's code may raise anything
         frames = [frame for frame in extract_tb(error.__traceback__)[1:] if not is_torchs(frame.filename)]
@@ -78,11 +80,10 @@ def _exported(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str,
 
 
 def _require_supported(name: str, nodes: Sequence[Node]) -> None:
-    places: dict[str, dict[str, str]] = {}
+    places: dict[str, dict[object, str]] = {}
     for node in nodes:
         if node.refusal:
-            line, path = str(node.scope), node.scope.path
-            places.setdefault(node.refusal, {}).setdefault(line, f"{line} ({path})" if path else line)
+            places.setdefault(node.refusal, {}).setdefault(node.scope[:2], str(node.scope))
     if places:
         lines = [f"  {refusal} at {', '.join(found.values())}" for refusal, found in places.items()]
         advice = "Write these with other PyTorch ops."

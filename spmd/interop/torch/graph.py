@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from spmd.mesh.blocks import Shape, volume
-from spmd.mesh.dtypes import Array, DType
+from spmd.mesh.dtypes import Array, DType, is_inexact
 from spmd.tensor.scopes import Scope
 
 Value: TypeAlias = Any
@@ -46,6 +46,7 @@ class Node:
     """False under `no_grad`."""
     refusal: str | None = None
     """What to tell the user, if the call cannot be converted."""
+    pointwise: bool = False
 
     def __post_init__(self) -> None:
         for slot in self.results:
@@ -71,6 +72,16 @@ class Graph:
     absent: Mapping[str, Slot]
     """Buffers and other constants on the meta device, which have no values."""
     outputs: Sequence[Slot]
+
+
+def made_by(slot: Slot, ops: str) -> Node | None:
+    """The node that makes the tensor, if its op is one of these and lets gradients through."""
+    node = slot.maker
+    return (
+        node
+        if node and node.op in ops.split() and (node.differentiable or not is_inexact(slot.dtype))
+        else None
+    )
 
 
 def slots_in(args: Iterable[object]) -> Iterator[Slot]:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 from spmd.mesh.dtypes import Array
 from spmd.mesh.errors import SpmdError
 from spmd.mesh.spec import TensorSpec
+from spmd.planning.planners import without_collections
 from spmd.tensor.scopes import current_scope
 
 from .attention import cancel_transposes, recognize_attention
+from .experts import recognize_experts
 from .sections import Names, sections
 
 if TYPE_CHECKING:
@@ -49,7 +51,8 @@ def from_torch(
     device = next((x.device for x in (*module.parameters(), *module.buffers())), torch.device("cpu"))
     examples, keywords = example_tensors((tuple(args), dict(kwargs or {})), device)
     arguments = Arguments(module, examples, keywords)
-    graph, result = export(module, examples, keywords, arguments, current_scope())
-    graph = cancel_transposes(recognize_attention(graph))
+    with without_collections():
+        graph, result = export(module, examples, keywords, arguments, current_scope())
+    graph = cancel_transposes(recognize_experts(recognize_attention(graph)))
     fn = TorchFunction(type(module).__name__, graph, result, arguments, sections(graph, recompute, stages))
     return fn, {name: spec_of(x) if x.is_meta else array_of(x) for name, x in module.named_parameters()}

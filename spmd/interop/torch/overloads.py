@@ -42,20 +42,20 @@ def bound(op: Overload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dic
 
 @cache
 def functional(op: Overload) -> Overload | None:
-    """The overload that returns what this one writes, in place or to `out`."""
+    """The overload that returns what this one writes, in place or to `out`. It has the same first arguments."""
     namespace, _, name = op._schema.name.partition("::")
     plain = (
         f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
     )
-    wanted = [(each.name, str(each.type)) for each in op._schema.arguments if not each.is_out]
-    for each in (plain, f"{plain}_functional"):
-        packet = getattr(getattr(torch.ops, namespace), each, None)
-        for overload in [getattr(packet, own) for own in packet.overloads()] if packet else []:
-            if [(a.name, str(a.type)) for a in overload._schema.arguments] == wanted and not schema(
-                overload
-            ).written:
-                return overload
-    return None
+    if len(op._schema.returns) > len(schema(op).written) or not all(x.alias_info for x in op._schema.returns):
+        return None
+    packets = [getattr(getattr(torch.ops, namespace), each, None) for each in (plain, f"{plain}_functional")]
+    overloads = [getattr(packet, own) for packet in packets if packet for own in packet.overloads()]
+    return next((each for each in overloads if _types(each) == _types(op) and not schema(each).written), None)
+
+
+def _types(op: Overload) -> list[str]:
+    return [str(each.type) for each in op._schema.arguments if not each.is_out]
 
 
 def changes_shape_only(op: Overload) -> bool:
@@ -82,10 +82,10 @@ def _traced(op: Overload, decompose: Callable[..., Any], examples: Mapping[str, 
         result = decompose(*args, **kwargs)
         if result is NotImplemented:
             raise NotImplementedError
-        return result
+        return tuple(result) if isinstance(result, tuple) else result
 
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return make_fx(call, tracing_mode="fake")(*(x.detach() for x in leaves if torch.is_tensor(x)))
     except Exception:  # PyTorch raises many kinds, and the op is then reported as unsupported
         return None

@@ -19,7 +19,9 @@ def place_of(fx: torch.fx.Node, outer: Node) -> Node:
     modules = [path.partition("@")[0] for path, _ in fx.meta.get("nn_module_stack", {}).values() if path]
     modules = modules or list(outer.modules)
     file, line = _users_line(fx.meta.get("stack_trace") or "") or outer.scope[:2]
-    return Node("", {}, (), Scope(file, line, modules[-1] if modules else ""), modules, outer.differentiable)
+    return Node(
+        "", {}, (), Scope(file, line, module=modules[-1] if modules else ""), modules, outer.differentiable
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx.node import map_arg
@@ -31,6 +31,9 @@ from .overloads import (
 )
 from .places import place_of
 from .tensors import array_of, shares_memory, slot_of
+
+Args: TypeAlias = dict[str, Any]
+"""A call's arguments by name."""
 
 MAX_DEPTH = 8
 """Of decompositions inside decompositions, some of which lead in circles."""
@@ -95,21 +98,31 @@ class Reader:
             return self._add(name, {f"arg{n}": arg for n, arg in enumerate(args)}, result, site, refusal)
         named = bound(op, args, kwargs)
         examples = bound(op, *map_arg((fx.args, fx.kwargs), lambda arg: arg.meta.get("val")))
-        if not (written := schema(op).written):
+        if not schema(op).written:
             return self._call(op, named, examples, result, site)
         if changes_shape_only(op):
-            plain = functional(op)
-            return self._call(plain or op, named, examples, result, site)
-        targets = tree_leaves([named[name] for name in written])
-        before = tree_leaves([examples[name] for name in written])
+            return self._call(functional(op) or op, named, examples, result, site)
+        return self._write(op, named, examples, result, site)
+
+    def _write(self, op: Overload, named: Args, examples: Args, result: Any, site: Node) -> Any:
+        """A call that overwrites arguments, in place or as `out`."""
+        targets, before = (tree_leaves([x[name] for name in schema(op).written]) for x in (named, examples))
+        found = targets if isinstance(result, list | tuple) else targets[0]
         if plain := functional(op):
-            named, examples = ({key: x[key] for key in schema(plain).defaults} for x in (named, examples))
+            named, examples = (
+                dict(zip(schema(plain).defaults, x.values(), strict=False)) for x in (named, examples)
+            )
             news = self._call(plain, named, examples, before, site, aliasing=False)
         else:
-            news = self._add(schema(op).name, named, before, site, str(op))
+            count = len(self.nodes)
+            found = self._call(op, named, examples, result, site)
+            if not (refusal := next((node.refusal for node in self.nodes[count:] if node.refusal), None)):
+                return found  # its decomposition has made the writes
+            news = self._add(schema(op).name, named, before, site, refusal)
         for target, new in zip(targets, news, strict=True):
-            target.write(self.nodes, site, new.read(self.nodes, site))
-        return targets if isinstance(result, list | tuple) else targets[0]
+            if target:
+                target.write(self.nodes, site, new.read(self.nodes, site))
+        return found
 
     def _either(self, site: Node, condition: Any, then: Fx, otherwise: Fx, operands: Sequence[Any]) -> Any:
         """Both branches run, and the condition picks among their results."""
@@ -121,16 +134,16 @@ class Reader:
     def _call(
         self,
         op: Overload,
-        named: dict[str, Any],
-        examples: Mapping[str, Any],
+        named: Args,
+        examples: Args,
         result: Any,
         site: Node,
         aliasing: bool = True,
     ) -> Any:
         """A call that writes nothing. `examples` and `result` are PyTorch's stand-ins for its tensors."""
         name, first = schema(op).name, next(iter(examples.values()), None)
-        if name == "as_strided" and named["storage_offset"] is not None:
-            named["storage_offset"] -= examples["self"].storage_offset()
+        if name.startswith("as_strided") and named["storage_offset"] is not None:
+            named = named | {"storage_offset": named["storage_offset"] - examples["self"].storage_offset()}
         found = self._add(name, named, result, site)
         node = self.nodes[-1]
         key = op, *map(_described, node.args.values()), _described(list(node.results)), _strides(name, first)
@@ -144,15 +157,13 @@ class Reader:
             parts = tree_leaves(self._decomposed(form, named, site))
             parts = [self._like(part, slot, site) for part, slot in zip(parts, node.results, strict=False)]
             return parts if isinstance(found, list) else parts[0]
-        node.refusal = form
+        node.refusal, node.pointwise = form, torch.Tag.pointwise in op.tags
         if aliasing and shares_memory(first, tree_leaves(result)[0]):
             for which, variable in enumerate(tree_leaves(found)):
                 variable.view, variable.seen = View(next(iter(named.values())), node, which), node.first
         return found
 
-    def _decomposition(
-        self, op: Overload, named: Mapping[str, Any], examples: Mapping[str, Any], site: Node
-    ) -> Fx | None:
+    def _decomposition(self, op: Overload, named: Args, examples: Args, site: Node) -> Fx | None:
         """The first one of which every op is supported."""
         for graph in decompositions(op, examples):
             trial = Reader(site.scope)

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
-from itertools import groupby, pairwise
+from functools import cache
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple, TypeAlias
 
 from spmd.mesh.errors import SpmdError, suggest
@@ -21,12 +22,11 @@ class Section(NamedTuple):
 
 
 def sections(graph: Graph, recompute: Names, stages: Names) -> list[Section]:
-    recomputed, staged = _outermost(graph, recompute, "recompute"), _outermost(graph, stages, "stages")
-    starts = {staged.index(path): path for path in set(staged) if path}
-    cuts, position = {0, *starts}, 0
-    for _, run in groupby(recomputed):
-        position += len(list(run))
-        cuts.add(position)
+    recomputed, starts = _outermost(graph, _patterns(recompute, "recompute")), set[int]()
+    for pattern in _patterns(stages, "stages"):
+        staged = _outermost(graph, [pattern])
+        starts.update(staged.index(path) for path in set(staged) if path)
+    cuts = {0, *starts, *accumulate(len(list(run)) for _, run in groupby(recomputed))}
     return [
         Section(
             graph.nodes[start:stop],
@@ -37,25 +37,26 @@ def sections(graph: Graph, recompute: Names, stages: Names) -> list[Section]:
     ]
 
 
-def _outermost(graph: Graph, names: Names, keyword: str) -> list[str | None]:
-    """For each node, the outermost module around it that is named. A ModuleList counts too."""
+def _patterns(names: Names, keyword: str) -> Collection[str]:
     patterns = [names] if isinstance(names, str) else names
     if not isinstance(patterns, Collection) or not all(isinstance(each, str) for each in patterns):
         raise SpmdError(f"{keyword} takes a module's name or a glob, or a list of them, not {names!r:.60}")
-    if not patterns:
-        return [None] * len(graph.nodes)
+    return patterns
+
+
+def _outermost(graph: Graph, patterns: Collection[str]) -> list[str | None]:
+    """For each node, the outermost module around it that a pattern names. A ModuleList counts too."""
     around = [[path for module in node.modules for path in _with_parents(module)] for node in graph.nodes]
     paths, named = dict.fromkeys(path for own in around for path in own), set()
     for pattern in patterns:
         matches = [path for path in paths if fnmatchcase(path, pattern)]
         if not matches:
-            raise SpmdError(
-                f"{keyword}: no module that runs is called {pattern!r}. {suggest(pattern, paths)}"
-            )
+            raise SpmdError(f"no module that runs is called {pattern!r}. {suggest(pattern, paths)}")
         named.update(matches)
     return [next((path for path in own if path in named), None) for own in around]
 
 
+@cache
 def _with_parents(path: str) -> list[str]:
     parts = path.split(".")
     return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from spmd.mesh.dtypes import Array, extremes
+from spmd.mesh.dtypes import Array, extremes, is_inexact
 from spmd.tensor.dispatch import apply, ops
 
 from ..graph import Slot, Value
@@ -32,8 +32,8 @@ def convolution(
     output_padding: Sequence[int] = (0,),
     **_: object,
 ) -> Value:
-    rank = weight.ndim - 2
-    x = typed(x if x.ndim == weight.ndim else ops.unsqueeze(x, axis=0), out.dtype)
+    rank, dtype = weight.ndim - 2, out.dtype if is_inexact(out.dtype) else np.dtype("float64")
+    x = typed(x if x.ndim == weight.ndim else ops.unsqueeze(x, axis=0), dtype)
     if isinstance(padding, str):
         spans = zip(weight.shape[2:], _each(dilation, rank), strict=True)
         totals = [(taps - 1) * gap * (padding == "same") for taps, gap in spans]
@@ -48,9 +48,9 @@ def convolution(
     if transposed:
         attrs["output_padding"] = _each(output_padding, rank)
     op = "conv_transpose" if transposed else "conv2d" if rank == 2 else "conv"
-    result = apply(op, [x, typed(weight, out.dtype)], attrs)
+    result = apply(op, [x, typed(weight, dtype)], attrs)
     if bias is not None:
-        result = ops.add(result, along(typed(bias, out.dtype), 1, result.ndim))
+        result = ops.add(result, along(typed(bias, dtype), 1, result.ndim))
     return reshaped(result, out.shape)
 
 

@@ -28,6 +28,32 @@ def embedding(weight: Value, ids: Value, /, padding_idx: int, sparse: bool) -> V
     return ops.where(ops.unsqueeze(ops.equal(ids, padding_idx), axis=-1), ops.stop_gradient(rows), rows)
 
 
+@converts("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def embedding_bag(
+    weight: Value,
+    ids: Value,
+    starts: Value,
+    /,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Value,
+    include_last_offset: bool,
+    outs: Sequence[Slot],
+    padding_idx: int | None = None,
+) -> list[Value]:
+    """Padding goes to one more bag, which is dropped. The other results serve only PyTorch's backward."""
+    count, width = sizes(outs[0])
+    bags = ops.searchsorted(starts, np.arange(sizes(ids)[0]), right=True) - 1
+    rows = ops.embedding(ids, weight)
+    if padding_idx is not None and padding_idx >= 0:
+        bags = ops.where(ids == padding_idx, count, bags)
+    if per_sample_weights is not None:
+        rows = rows * ops.unsqueeze(per_sample_weights, axis=1)
+    empty = np.zeros((count + 1, width), weight.dtype)
+    pooled = index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    return [pooled[:count], *(np.zeros([size or 0 for size in out.shape], out.dtype) for out in outs[1:])]
+
+
 converts("index_select")(lambda x, /, dim, index: ops.index_select(x, _with_dim(index), axis=dim))
 converts("masked_select")(lambda x, mask, /: ops.masked_select(x, mask))
 converts("nonzero")(lambda x, /: ops.nonzero(x))

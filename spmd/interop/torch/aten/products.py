@@ -8,10 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from spmd.tensor.dispatch import ops
+from spmd.tensor.numpy.protocol import is_differentiated
 
 from ..graph import Slot, Value
 from .elementwise import scaled
-from .table import converts, sizes, sliced, supported, typed
+from .factories import filled
+from .table import converts, reshaped, sizes, sliced, supported, typed
+from .writes import overwrite
+
+GROUPED_PRODUCTS = "_grouped_mm transformers.grouped_mm_fallback"
 
 
 @converts("matmul mm bmm mv dot")
@@ -42,7 +47,13 @@ def einsum(equation: str, tensors: list[Value], /, path: list[int] | None, out: 
     return ops.einsum(*(typed(x, out.dtype) for x in tensors), equation=equation.replace(" ", ""))
 
 
-@converts("_grouped_mm transformers.grouped_mm_fallback")
+@converts("bilinear")
+def bilinear(x: Value, y: Value, weight: Value, bias: Value, /, out: Slot) -> Value:
+    product = einsum("...i,oij,...j->...o", [x, weight, y], None, out)
+    return product if bias is None else ops.add(product, typed(bias, out.dtype))
+
+
+@converts(GROUPED_PRODUCTS)
 def grouped_mm(rows: Value, weights: Value, ends: Value, /, out: Slot, out_dtype: object = None) -> Value:
     if ends is None:
         return matmul(rows, weights, out)
@@ -51,18 +62,70 @@ def grouped_mm(rows: Value, weights: Value, ends: Value, /, out: Slot, out_dtype
     return ops.grouped_matmul(typed(rows, out.dtype), typed(weights, out.dtype), counts)
 
 
+@converts("spmd.grouped_matmul")
+def grouped_matmul(rows: Value, weights: Value, counts: Value, /, transposed: bool, out: Slot) -> Value:
+    return ops.grouped_matmul(
+        typed(rows, out.dtype), typed(weights, out.dtype), counts, transpose_y=transposed
+    )
+
+
+@converts("spmd.rows_of_experts")
+def rows_of_experts(table: Value, counts: Value, /, out: Slot) -> Value:
+    """For each row, its expert's row of the table, such as a bias."""
+    ones = filled(Slot((*out.shape[:-1], 1), out.dtype), 1)
+    return ops.grouped_matmul(ones, ops.unsqueeze(table, axis=1), counts)
+
+
+@converts("spmd.dispatch")
+def dispatch(x: Value, chosen: Value, /, experts: int, out: Slot) -> Value:
+    x, chosen = (reshaped(each, (out.shape[0], None, each.shape[1])) for each in (x, chosen))
+    return ops.dispatch_tokens(x, chosen, num_experts=experts)
+
+
+@converts("spmd.combine")
+def combine(rows: Value, chosen: Value, /, experts: int, out: Slot) -> Value:
+    chosen = reshaped(chosen, (rows.shape[0], None, chosen.shape[1]))
+    return reshaped(ops.combine_tokens(rows, chosen, num_experts=experts), out.shape)
+
+
 def _succeeded(outs: Sequence[Slot]) -> Value:
     """The `info` of a factorization. Ours raise where they fail."""
     return np.zeros(sizes(outs[-1]), outs[-1].dtype)
 
 
+def _symmetric(x: Value) -> Value:
+    """x, of which one triangle is read. PyTorch shares the gradient between both."""
+    return overwrite((x + x.mT) / 2, x) if is_differentiated(x) else x
+
+
+converts("linalg_qr")(lambda x, /, mode, outs: _qr(x, mode == "complete", outs))
+converts("qr")(lambda x, /, some, outs: _qr(x, not some, outs))
 converts("linalg_inv inverse")(lambda x, /: ops.inv(x))
 converts("linalg_inv_ex")(lambda x, /, check_errors, outs: (ops.inv(x), _succeeded(outs)))
 converts("linalg_det det")(lambda x, /: ops.det(x))
 converts("linalg_slogdet slogdet")(lambda x, /: tuple(ops.slogdet(x)))
-converts("linalg_cholesky cholesky")(lambda x, /, upper: ops.cholesky(x, upper=upper))
-converts("linalg_eigh _linalg_eigh")(lambda x, /, UPLO, **_: tuple(ops.eigh(x, upper=UPLO == "U")))
+converts("linalg_cholesky cholesky")(lambda x, /, upper: ops.cholesky(_symmetric(x), upper=upper))
+converts("linalg_cholesky_ex")(
+    lambda x, /, upper, check_errors, outs: (ops.cholesky(_symmetric(x), upper=upper), _succeeded(outs))
+)
+converts("logdet")(lambda x, /: ops.log(ops.slogdet(x)[0]) + ops.slogdet(x)[1])
+converts("linalg_eigh _linalg_eigh")(
+    lambda x, /, UPLO, **_: tuple(ops.eigh(_symmetric(x), upper=UPLO == "U"))
+)
 converts("linalg_svdvals")(lambda x, /, driver: ops.svd(x)[1])
+
+
+def _qr(x: Value, full: bool, outs: Sequence[Slot]) -> list[Value]:
+    q, r = ops.full_qr(x) if full else ops.qr(x)
+    return [q if outs[0].size else filled(outs[0], 0), r]
+
+
+@converts("_linalg_svd")
+def svd(
+    x: Value, /, full_matrices: bool, compute_uv: bool, driver: str | None, outs: Sequence[Slot]
+) -> Value:
+    u, s, vh = ops.full_svd(x) if full_matrices and compute_uv else ops.svd(x)
+    return (u, s, vh) if compute_uv else (filled(outs[0], 0), s, filled(outs[2], 0))
 
 
 def _solve_right(a: Value, b: Value) -> Value:

@@ -107,6 +107,35 @@ def norm(x: Value, order: float | None, /, out: Slot, dim: Dims = None, keepdim:
     return ops.p_norm(x, porder=2 if order is None else order, axis=axes, keepdim=keepdim)
 
 
+@converts("cdist _cdist_forward")
+def cdist(x: Value, y: Value, /, p: float, compute_mode: int | None, out: Slot) -> Value:
+    return norm(ops.subtract(ops.unsqueeze(x, axis=-2), ops.unsqueeze(y, axis=-3)), p, out, -1)
+
+
+@converts("pdist _pdist_forward")
+def pdist(x: Value, /, p: float, out: Slot) -> Value:
+    first, second = np.triu_indices(sizes(x)[0], 1)
+    return norm(ops.index_select(x, first) - ops.index_select(x, second), p, out, -1)
+
+
+@converts("_safe_softmax")
+def safe_softmax(x: Value, /, dim: int, out: Slot) -> Value:
+    """A row of nothing but -inf gives zeros."""
+    x = typed(x, out.dtype)
+    hidden = ops.all(ops.equal(x, -inf), axis=dim, keepdim=True)
+    return ops.where(hidden, 0, ops.softmax(ops.where(hidden, 0, x), axis=dim))
+
+
+@converts("logcumsumexp")
+def logcumsumexp(x: Value, /, dim: int) -> Value:
+    """By doubling, so that nothing overflows."""
+    length = sizes(x)[dim]
+    for shift in (2**n for n in range((length - 1).bit_length())):
+        sums = ops.logaddexp(sliced(x, dim, shift, length), sliced(x, dim, 0, length - shift))
+        x = ops.concat(sliced(x, dim, 0, shift), sums, axis=dim)
+    return x
+
+
 converts("cumsum")(lambda x, /, dim, out: ops.cumsum(typed(x, out.dtype), axis=dim))
 converts("cumprod")(lambda x, /, dim, out: ops.cumprod(typed(x, out.dtype), axis=dim))
 converts("cummax")(lambda x, /, dim: ops.cummax(x, axis=dim))

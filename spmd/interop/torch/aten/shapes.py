@@ -110,6 +110,7 @@ def repeat_interleave(
 def pad(x: Value, widths: list[int], /, mode: str = "constant", value: float | None = None) -> Value:
     """The widths start at the last dim. A negative one cuts."""
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    supported(mode != "circular" or min(widths, default=0) >= 0, "circular padding that cuts")
     paddings = [max(width, 0) for pair in pairs for width in pair]
     if any(paddings):
         how = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
@@ -154,3 +155,6 @@ def as_strided(x: Value, /, size: list[int], stride: list[int], storage_offset: 
 def sym_size(x: Value, /, dim: int) -> Value:
     size = sizes_of(x)[dim]
     return size.tensor() if isinstance(size, Size) else size
+
+
+converts("sym_numel")(lambda x, /: prod(sym_size(x, dim) for dim in range(x.ndim)))

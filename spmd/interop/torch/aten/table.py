@@ -22,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FAMILIES = (
     "attention",
+    "backward",
     "elementwise",
     "factories",
     "images",

@@ -105,11 +105,11 @@ def _samples(info: OpInfo) -> list[Sample]:
         for each in islice(info.sample_inputs_func(info, "cpu", dtype, differentiable, **lists), LOOKED_AT):
             found.append(Sample((each.input, *each.args), each.kwargs))
     found = [sample for sample in found if all(x.numel() for x in sample.tensors)]
-    kept = diverse(found, _features, KEPT)
+    kept = diverse(found, sample_features, KEPT)
     return [form for sample in kept for form in (_shrunk(sample), sample) if form]
 
 
-def _features(sample: Sample) -> Iterator[Hashable]:
+def sample_features(sample: Sample) -> Iterator[Hashable]:
     for name, value in [*enumerate(sample.args), *sample.kwargs.items()]:
         yield from features(name, value)
 
