@@ -5,7 +5,8 @@
         --batch 2048 --sequence 8192 --microbatches 16 --recompute --hardware h100-cluster
 
 The model is plain numpy. It computes in bfloat16, with float32 master weights and moments. A strategy only
-says how the weights and the batch lie; the planner does the rest.
+says how the weights and the batch lie; the planner does the rest. For other models, and for a step as a
+framework runs it, see `spmd estimate`.
 """
 
 import argparse
@@ -63,9 +64,19 @@ class Config(NamedTuple):
                 raise spmd.SpmdError(f"{path}: {name} must be a positive integer, not {value!r}")
             return int(value)
 
+        if isinstance(found, dict) and (others := beyond_llama(found)):
+            raise SpmdError(f"{path} has {others[0]}, which this example does not model; use `spmd estimate`")
         vocab, hidden, wide, layers, heads = map(size, cls._fields[:5])
         kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
         return cls(vocab, hidden, wide, layers, heads, kv_heads, head_dim)
+
+
+def beyond_llama(config: dict[str, object]) -> list[str]:
+    """What a config asks for that a dense Llama with full attention and no biases lacks."""
+    keys = "num_local_experts", "num_experts", "n_routed_experts", "kv_lora_rank", "sliding_window"
+    keys += "attention_bias", "mlp_bias", "tie_word_embeddings"
+    family = config.get("model_type") or "llama"
+    return [f"model_type {family!r}"] * (family not in ("llama", "mistral")) + list(filter(config.get, keys))
 
 
 # The mesh dims of the batch, the sequence between blocks, the weights' hidden dim and their wide dim.

@@ -50,6 +50,8 @@ def test_a_config_is_read_as_people_save_it(tmp_path, encoding):
     [
         (b"{}", "vocab_size must be a positive integer, not None"),
         (b"[]", "vocab_size must be"),
+        (b'{"model_type": "mixtral"}', "has model_type 'mixtral', which .* use `spmd estimate`"),
+        (b'{"num_local_experts": 8}', "has num_local_experts"),
         (b'{"vocab_size": 2.5}', "not 2.5"),
         (b'{"vocab_size": Infinity}', "not inf"),
         (b'{\n"a" 1}', "config.json as JSON: .* line 2"),

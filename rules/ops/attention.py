@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from math import isfinite
+from math import inf, isfinite
 from typing import Literal, TypeAlias
 
 from spmd.mesh.blocks import Sizes, nominal, volume
@@ -37,12 +37,14 @@ class _Problem:
         window: int | None,
         scale: float | None,
         dropout: float,
+        softcap: float | None,
         context_parallel: ContextParallel | None,
     ) -> None:
         self.q, k, self.v, *self._masks = operands
         require(0 <= dropout <= 1, f"dropout must lie between 0 and 1, not {dropout}")
         require(window is None or window > 0, f"window must be 1 or more, or None for all keys, not {window}")
         require(scale is None or isfinite(scale), f"scale must be a finite number, not {scale}")
+        require(softcap is None or 0 < softcap < inf, f"softcap must be a positive number, not {softcap}")
         self.sizes = _head_sizes(self.q, k, self.v)
         self._head = head = ("h", "g") if self.sizes else ("h",)
         self.dims: list[Pattern] = [
@@ -137,7 +139,7 @@ def _rule(*operands: TensorSpec, **attrs: Attr) -> Signature:
 
 
 def _grad(ops: Ops, g: OutGrads, out: Tensors, *inputs: TensorLike, **attrs: Attr) -> Gradients:
-    shared = {name: attrs[name] for name in ("causal", "window", "scale", "context_parallel")}
+    shared = {name: attrs[name] for name in ("causal", "window", "scale", "softcap", "context_parallel")}
     shared |= {"dropout": 0.0, "seed": None}
     if attrs["dropout"] and not attrs["is_test"]:
         shared |= {"dropout": attrs["dropout"], "seed": attrs["seed"]}
@@ -190,6 +192,7 @@ def flash_attention(
     context_parallel: ContextParallel | None = None,
     seed: int | None = None,
     fix_seed: bool | None = None,
+    softcap: float | None = None,
     context: BlockContext,
 ) -> tuple[Array, Array]:
     """Attention, in which query heads may share key heads: (out, each query's log-sum-exp of scores).
@@ -197,9 +200,17 @@ def flash_attention(
     Each mask broadcasts to (batch, heads, queries, keys). One of bools is true where a query sees a key, and
     one of floats is added to the scaled scores. A query sees only keys less than `window` away, and the last
     one stands at the last key. The softmax is never an output, whatever `return_softmax` says.
+    With `softcap`, a scaled score x becomes `softcap * tanh(x / softcap)` before any mask.
     """
     scoring = Scoring.of(
-        context, causal=causal, window=window, scale=scale, dropout=dropout, seed=seed, is_test=is_test
+        context,
+        causal=causal,
+        window=window,
+        scale=scale,
+        dropout=dropout,
+        seed=seed,
+        softcap=softcap,
+        is_test=is_test,
     )
     return Tile.of(scoring, context, [mask for mask in masks if mask is not None]).attend(q, k, v).results(q)
 
@@ -238,6 +249,7 @@ def _grad_rule(
 def _grad_grad(ops: Ops, g: OutGrads, _: Tensors, *inputs: TensorLike, **attrs: Attr) -> Gradients:
     if inputs[0].shape[2] == 0:
         return []
+    require(not attrs["softcap"], "attention with a softcap has no second derivative; write it with softmax")
     return Backward(ops, inputs[:6], inputs[6], inputs[7:], attrs).second(g)
 
 
@@ -283,10 +295,13 @@ def flash_attention_grad(
     context_parallel: ContextParallel | None = None,
     seed: int | None = None,
     fix_seed: bool | None = None,
+    softcap: float | None = None,
     context: BlockContext,
 ) -> tuple[Array, Array, Array]:
     """The gradients of flash_attention's q, k and v. With dropout, give it the forward call's seed."""
-    scoring = Scoring.of(context, causal=causal, window=window, scale=scale, dropout=dropout, seed=seed)
+    scoring = Scoring.of(
+        context, causal=causal, window=window, scale=scale, dropout=dropout, seed=seed, softcap=softcap
+    )
     pull = pull_of(out, out_grad, lse_grad)
     for_q, for_k, for_v = Tile.of(scoring, context, masks).gradients(q, k, v, out_grad, softmax_lse, pull)
     return (

@@ -56,6 +56,7 @@ class Scoring(NamedTuple):
     dropout: float
     seed: int | None
     origin: Region
+    softcap: float | None
 
     @classmethod
     def of(
@@ -67,11 +68,12 @@ class Scoring(NamedTuple):
         scale: float | None,
         dropout: float,
         seed: int | None,
+        softcap: float | None,
         is_test: bool = False,
     ) -> "Scoring":
         q, k = context.inputs[:2]
         band = Band.of(q.whole[1], k.whole[1], causal, window)
-        return cls(band, scale_of(q.whole[3], scale), 0.0 if is_test else dropout, seed, q)
+        return cls(band, scale_of(q.whole[3], scale), 0.0 if is_test else dropout, seed, q, softcap)
 
 
 def scale_of(head_size: int | None, scale: float | None) -> float:
@@ -134,6 +136,8 @@ class Tile(NamedTuple):
             slopes, dropped = slopes * kept, weights * kept
         slopes += pull.reshape(column)
         slopes *= weights * self.scoring.scale
+        if cap := self.scoring.softcap:
+            slopes *= 1 - np.tanh((queries * (self.scoring.scale / cap)) @ keys.mT) ** 2
         across = None
         if hidden is not None:
             across = hidden.mT
@@ -148,6 +152,8 @@ class Tile(NamedTuple):
     def _scores(self, queries: Array, keys: Array) -> tuple[Array, Array | None]:
         """The scores, and which of them are hidden, if any may be."""
         scores: Array = (queries * self.scoring.scale) @ keys.mT
+        if cap := self.scoring.softcap:
+            scores = np.tanh(scores / cap) * cap
         hidden = None
         if (band := self.scoring.band).hides:
             ahead = positions(self.columns) - positions(self.rows)[:, None]
@@ -166,7 +172,7 @@ class Tile(NamedTuple):
 
     def _kept(self, weights: Array) -> Array:
         """What `dropout` would multiply these by, among all weights of (batch, heads, queries, keys)."""
-        band, _, chance, seed, (whole, start, shape) = self.scoring
+        band, _, chance, seed, (whole, start, shape), _ = self.scoring
 
         def drawn(rows: Span, columns: Span) -> Array:
             corner = (start[0], start[2], rows[0], columns[0])

@@ -83,6 +83,8 @@ class Backward:
     def _weights(self) -> TensorLike:
         ops, causal, window = self._ops, self._attrs["causal"], self._attrs["window"]
         scores = self._pairs(self._queries, self._k) * self._scale
+        if cap := self._attrs["softcap"]:
+            scores = ops.tanh(scores / cap) * cap
         for mask in self._masks:
             if is_float(mask.dtype):
                 scores = scores + self._as_pairs(mask)

@@ -11,9 +11,10 @@ from math import gcd
 import numpy as np
 
 from spmd.mesh.blocks import volume
-from spmd.mesh.dtypes import Array, DType, Rng, promote
+from spmd.mesh.dtypes import Array, DType, Rng, as_dtype, is_float, promote
 from spmd.mesh.spec import TensorSpec
 
+from ..attributes import DTypeName
 from ..block_context import BlockContext, Stages
 from ..declaration import sample
 from ..patterns import letters, require, require_kind
@@ -22,6 +23,7 @@ from ..registry import op
 from ..signature import Collective, Dim, Signature, signature
 from ..stages import alone
 from .adjoints import require_shape
+from .layers import wide
 from .matmul import matmul
 from .ragged import flat, groups_of, holders, repeated, travel
 
@@ -40,6 +42,19 @@ def _factors(rows: TensorSpec, counts: TensorSpec) -> tuple[list[str], dict[str,
     assert length is not None and experts
     common = gcd(length, experts)
     return letters(rows.ndim - 2), {"x": common, "r": length // common, "y": experts // common}
+
+
+def _result(left: DType, right: DType, out_dtype: DTypeName | None) -> DType:
+    if out_dtype is None:
+        return promote(left, right)
+    require(
+        all(map(is_float, (left, right, as_dtype(out_dtype)))), "out_dtype is for floats, and must be one"
+    )
+    return as_dtype(out_dtype)
+
+
+def _product(left: Array, right: Array, out_dtype: DTypeName | None) -> Array:
+    return matmul(wide(left), wide(right)) if out_dtype else matmul(left, right)
 
 
 def _strays(dtype: DType, purpose: str, width_of: int, back: bool = False) -> Collective:
@@ -94,9 +109,16 @@ def _some_counts(rng: Rng, rows: Array, other: Array, counts: Array) -> list[Arr
     return [rows, other, rng.multinomial(rows.shape[-2], shares, counts.shape[:-1])]
 
 
-def _rule(rows: TensorSpec, weights: TensorSpec, counts: TensorSpec, *, transpose_y: bool) -> Signature:
+def _rule(
+    rows: TensorSpec,
+    weights: TensorSpec,
+    counts: TensorSpec,
+    *,
+    transpose_y: bool,
+    out_dtype: DTypeName | None,
+) -> Signature:
     groups, sizes = _factors(rows, counts)
-    inner, dtype = rows.shape[-1], promote(rows.dtype, weights.dtype)
+    inner, dtype = rows.shape[-1], _result(rows.dtype, weights.dtype, out_dtype)
     require_shape(weights, "weights", (counts.shape[-1], *((None, inner) if transpose_y else (inner, None))))
     matrix: list[str | Dim] = ["n", "k"] if transpose_y else ["k", "n"]
     return signature(
@@ -116,13 +138,19 @@ def _rule(rows: TensorSpec, weights: TensorSpec, counts: TensorSpec, *, transpos
 
 
 def _stages(
-    rows: Array, weights: Array, counts: Array, *, transpose_y: bool, context: BlockContext
+    rows: Array,
+    weights: Array,
+    counts: Array,
+    *,
+    transpose_y: bool,
+    out_dtype: DTypeName | None,
+    context: BlockContext,
 ) -> Stages[Array]:
     runs, matrices = Runs(counts, context), weights.mT if transpose_y else weights
     fetched = yield from runs.fetch(rows)
-    products = np.empty((len(fetched), matrices.shape[-1]), promote(rows.dtype, weights.dtype))
+    products = np.empty((len(fetched), matrices.shape[-1]), _result(rows.dtype, weights.dtype, out_dtype))
     for own, matrix in zip(runs, matrices, strict=True):
-        products[own] = matmul(fetched[own], matrix)
+        products[own] = _product(fetched[own], matrix, out_dtype)
     return (yield from runs.send_back(products)).reshape(*rows.shape[:-1], matrices.shape[-1])
 
 
@@ -154,16 +182,27 @@ def _grad(
     position_free=True,
 )
 def grouped_matmul(
-    rows: Array, weights: Array, counts: Array, /, *, transpose_y: bool = False, context: BlockContext
+    rows: Array,
+    weights: Array,
+    counts: Array,
+    /,
+    *,
+    transpose_y: bool = False,
+    out_dtype: DTypeName | None = None,
+    context: BlockContext,
 ) -> Array:
     """The first counts[0] rows times weights[0], the next counts[1] times weights[1], and so on.
 
-    rows is [..., rows, k], weights [experts, k, n] and counts [..., experts].
+    rows is [..., rows, k], weights [experts, k, n] and counts [..., experts]. Floats may have an `out_dtype`.
     """
-    return alone(_stages(rows, weights, counts, transpose_y=transpose_y, context=context))
+    return alone(
+        _stages(rows, weights, counts, transpose_y=transpose_y, out_dtype=out_dtype, context=context)
+    )
 
 
-def _grad_rule(rows: TensorSpec, out_grad: TensorSpec, counts: TensorSpec) -> Signature:
+def _grad_rule(
+    rows: TensorSpec, out_grad: TensorSpec, counts: TensorSpec, *, out_dtype: DTypeName | None
+) -> Signature:
     groups, sizes = _factors(rows, counts)
     require_shape(out_grad, "out_grad", (*rows.shape[:-1], None))
     return signature(
@@ -177,18 +216,20 @@ def _grad_rule(rows: TensorSpec, out_grad: TensorSpec, counts: TensorSpec) -> Si
             _strays(out_grad.dtype, "their gradients", 1),
         ],
         sizes=sizes,
-        dtypes=[promote(rows.dtype, out_grad.dtype)],
+        dtypes=[_result(rows.dtype, out_grad.dtype, out_dtype)],
         flops=2 * volume((*rows.shape, out_grad.shape[-1])),
     )
 
 
-def _grad_stages(rows: Array, out_grad: Array, counts: Array, *, context: BlockContext) -> Stages[Array]:
+def _grad_stages(
+    rows: Array, out_grad: Array, counts: Array, *, out_dtype: DTypeName | None, context: BlockContext
+) -> Stages[Array]:
     runs = Runs(counts, context)
     left = yield from runs.fetch(rows)
     right = yield from runs.fetch(out_grad)
-    products = [matmul(left[own].T, right[own]) for own in runs]
+    products = [_product(left[own].T, right[own], out_dtype) for own in runs]
     shape = len(products), rows.shape[-1], out_grad.shape[-1]
-    return np.array(products, promote(rows.dtype, out_grad.dtype)).reshape(shape)
+    return np.array(products, _result(rows.dtype, out_grad.dtype, out_dtype)).reshape(shape)
 
 
 @op(
@@ -202,6 +243,14 @@ def _grad_stages(rows: Array, out_grad: Array, counts: Array, *, context: BlockC
     ],
     position_free=True,
 )
-def grouped_matmul_grad(rows: Array, out_grad: Array, counts: Array, /, *, context: BlockContext) -> Array:
+def grouped_matmul_grad(
+    rows: Array,
+    out_grad: Array,
+    counts: Array,
+    /,
+    *,
+    out_dtype: DTypeName | None = None,
+    context: BlockContext,
+) -> Array:
     """The gradient of grouped_matmul's weights. That of an expert with no rows is zero."""
-    return alone(_grad_stages(rows, out_grad, counts, context=context))
+    return alone(_grad_stages(rows, out_grad, counts, out_dtype=out_dtype, context=context))

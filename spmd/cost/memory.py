@@ -20,11 +20,12 @@ class Moment(NamedTuple):
 class _Run(NamedTuple):
     """What one run of a fragment does to memory."""
 
+    submesh: int
     levels: list[int]
     """On its own sub-mesh, relative to the start: at the start, and then after each instruction."""
     highest: int
-    sent: Counter[int]
-    """The bytes that it leaves on each other sub-mesh."""
+    sent: list[tuple[int, int]]
+    """Each other sub-mesh on which it leaves something, with the bytes."""
 
 
 class Memory:
@@ -40,20 +41,20 @@ class Memory:
         """Of each sub-mesh."""
         self._moments = [Moment(0, 0)] * len(levels)
         self._fullest_runs: dict[Fragment, tuple[int, _Run]] = {}
-        started: set[Fragment] = set()
+        highs: dict[Fragment, int] = {}
         for index, (fragment, _) in enumerate(executable.walk()):
-            submesh, run = executable.submesh(fragment), self._run(fragment, fragment not in started)
-            started.add(fragment)
-            base, earlier = levels[submesh], self._fullest_runs.get(fragment)
-            if earlier is None or base + run.highest > earlier[0] + earlier[1].highest:
-                self._fullest_runs[fragment] = base, run
-            if base + run.highest > self.peaks[submesh]:
-                self._raise(submesh, base + run.highest, Moment(index, run.levels.index(run.highest)))
-            levels[submesh] += run.levels[-1]
-            for receiver, sent in run.sent.items():
+            high = highs.get(fragment)
+            submesh, own, highest, sends = run = self._run(fragment, high is None)
+            base = levels[submesh]
+            if high is None or base + highest > high:
+                highs[fragment], self._fullest_runs[fragment] = base + highest, (base, run)
+                if base + highest > self.peaks[submesh]:
+                    self._raise(submesh, base + highest, Moment(index, own.index(highest)))
+            levels[submesh] = base + own[-1]
+            for receiver, sent in sends:
                 levels[receiver] += sent
                 if levels[receiver] > self.peaks[receiver]:
-                    self._raise(receiver, levels[receiver], Moment(index, len(run.levels) - 1))
+                    self._raise(receiver, levels[receiver], Moment(index, len(own) - 1))
         self.peak = max(self.peaks)
         self.fullest = self.peaks.index(self.peak)
         self.moment = self._moments[self.fullest]
@@ -79,7 +80,7 @@ class Memory:
                     self._changes(step.body, first) if isinstance(step, Invoke) else [_change(step, first)]
                 )
         levels = list(accumulate(changes, initial=0))
-        return _Run(levels, max(levels), sent)
+        return _Run(submesh, levels, max(levels), list(sent.items()))
 
     def _find_changes(self, body: Graph[Instruction], first: bool) -> list[int]:
         return [_change(step, first) for step in body.steps if not isinstance(step, Invoke)]

@@ -9,6 +9,7 @@ from spmd.mesh.errors import SpmdError
 from spmd.rules.calls import Call
 from spmd.rules.registry import lookup
 from spmd.tensor import trees
+from spmd.tensor.scopes import Phase
 
 from .gradients import Watched
 from .program import Checkpoint, Mark
@@ -31,17 +32,25 @@ def checkpoint(fn: Callable[Parameters, Result], policy: Policy = None) -> Calla
 
     @wraps(fn)
     def checkpointed(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        if (tracer := active_tracer.get()) is None:
+        with repeated("recompute", keeps):
             return fn(*args, **keywords)
-        start = len(tracer.steps)
-        tracer.enclosing.append(set())
-        try:
-            return fn(*args, **keywords)
-        finally:
-            span, origins = range(start, len(tracer.steps)), frozenset(tracer.enclosing.pop())
-            tracer.checkpoints.append(Checkpoint(span, len(tracer.enclosing), keeps, origins))
 
     return checkpointed
+
+
+@contextmanager
+def repeated(phase: Phase, keeps: Callable[[Call], bool] = lambda call: False) -> Iterator[None]:
+    """A checkpoint around what is traced inside, whose copies count as this phase."""
+    if (tracer := active_tracer.get()) is None:
+        yield
+        return
+    start = len(tracer.steps)
+    tracer.enclosing.append(set())
+    try:
+        yield
+    finally:
+        span, origins = range(start, len(tracer.steps)), frozenset(tracer.enclosing.pop())
+        tracer.checkpoints.append(Checkpoint(span, len(tracer.enclosing), keeps, origins, phase))
 
 
 @contextmanager

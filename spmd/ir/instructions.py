@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from spmd.mesh.spec import TensorSpec
@@ -165,8 +165,10 @@ class Executable:
 
     def walk(self) -> Iterator[tuple[Fragment, int]]:
         """The fragments as they run, each with its micro-batch, which is 0 outside the loop."""
-        looped = {fragment.part: fragment for fragment in self.fragments if fragment.part.looped}
+        looped = {fragment.part[:2]: fragment for fragment in self.fragments if fragment.part.looped}
         once = [(fragment, 0) for fragment in self.fragments if not fragment.part.looped]
-        yield from (run for run in once if run[0].part.phase == "prepare")
-        yield from ((looped[task.part], task.microbatch) for task in self.order)
-        yield from (run for run in once if run[0].part.phase != "prepare")
+        return chain(
+            [run for run in once if run[0].part.phase == "prepare"],
+            ((looped[stage, phase], microbatch) for stage, phase, microbatch in self.order),
+            [run for run in once if run[0].part.phase != "prepare"],
+        )

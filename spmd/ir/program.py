@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias, cast
 from spmd.mesh.spec import TensorSpec
 from spmd.rules.calls import Call
 from spmd.tensor import trees
+from spmd.tensor.scopes import Phase
 from spmd.tensor.statics import Statics
 from spmd.tensor.trees import Tree
 
@@ -29,6 +30,8 @@ class Checkpoint:
     keeps: Callable[[Call], bool]
     kept: frozenset[int] = frozenset()
     """The origins of the steps whose results it keeps, whatever their op."""
+    phase: Phase = "recompute"
+    """That of its copies."""
 
 
 class Mark(NamedTuple):

@@ -50,12 +50,13 @@ class Bucket:
 
     def scatter(self, gradients: Sequence[Tensor], dtype: str) -> Tensor:
         """This rank's shard of the gradients, not yet reduced between the copies of hybrid sharding."""
-        if self.ranks.tp and not self.parts:  # some are still partial over tp
-            gradients = [self.ranks.pin(gradient, partial=self.replicas) for gradient in gradients]
         flat = self.pack(gradients, dtype, copying=True)
         return self.ranks.pin(flat, self.parts, self.shards, partial=without(self.replicas, self.shards))
 
     def pack(self, tensors: Sequence[Tensor], dtype: str, copying: bool = False) -> Tensor:
+        """Gradients as one buffer. Those of whole weights may be partial over tp, and are summed first."""
+        if self.ranks.tp and not self.parts:
+            tensors = [self.ranks.pin(gradient, partial=self.replicas) for gradient in tensors]
         pack = buffer_ops.pack if copying else buffer_ops.view_packed
         return pack(*tensors, cuts=self._cuts, parts=self.ranks.mesh.count(self.parts), dtype=dtype)
 
@@ -77,7 +78,7 @@ def buckets_of(
     for weight in weights:
         is_cut = bool(ranks.tp) and weight.cut is not None
         kind = "experts" if weight.expert and ranks.ep else "cut" if is_cut else "whole"
-        is_matrix = len(weight.shape) > 1 and not weight.name.endswith("_bias") and not weight.expert
+        is_matrix = len(weight.shape) > 1 and not weight.name.endswith("_bias")
         narrow = precision.float8 and is_matrix and weight.name not in _NEVER_FLOAT8
         members[apart if weight.name == apart else kind, narrow].append(weight)
     buckets = {}

@@ -96,9 +96,9 @@ class Linears:
 
         chosen = grouped(by_token(chosen))
         (rows, counts), (shares, _) = dispatch(x), dispatch(shares[..., None])
-        product = partial(self._grouped_product, counts=ranks.pin(counts, *groups))
-        hidden = activate(product(rows, w["experts_gate"]), product(rows, w["experts_up"]), shares)
-        rows = product(hidden, w["experts_down"])
+        products = partial(self._grouped_products, counts=ranks.pin(counts, *groups))
+        hidden = activate(*products(rows, w, "experts_gate", "experts_up"), shares)
+        (rows,) = products(hidden, w, "experts_down")
         with self.saved():
             rows = both_ways(rows, back, by_expert)
         total = ops.combine_tokens(rows, chosen, num_experts=count)
@@ -106,8 +106,24 @@ class Linears:
             both_ways(total, _unchanged, by_token).sum(3).reshape(x.shape), self._reduced, by_token
         )
 
-    def _grouped_product(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        return ops.grouped_matmul(rows, weights, counts, transpose_y=True)
+    def _grouped_products(self, rows: Tensor, w: Weights, *names: str, counts: Tensor) -> list[Tensor]:
+        dtype, copies = self.precision.compute, [w.get(f"{name}_transposed") for name in names]
+
+        def forward(rows: Tensor, *weights: Tensor) -> Forward:
+            narrow = _is_narrow(weights[0])
+            rows = cast(rows, FORWARD_FLOAT8) if narrow else rows
+
+            def backward(*incoming: Tensor) -> list[Tensor]:
+                gs = [cast(g, BACKWARD_FLOAT8) if narrow else g for g in incoming]
+                pairs = zip(gs, _for_backward(weights, copies), strict=True)
+                for_rows = reduce(add, [ops.grouped_matmul(*pair, counts, out_dtype=dtype) for pair in pairs])
+                wide = self._weight_gradients
+                return [for_rows, *[ops.grouped_matmul_grad(g, rows, counts, out_dtype=wide) for g in gs]]
+
+            product = partial(ops.grouped_matmul, transpose_y=True, out_dtype=dtype)
+            return [product(rows, weight, counts) for weight in weights], backward
+
+        return with_gradient(forward, rows, *[w[name] for name in names])
 
     def _reduced(self, x: Tensor) -> Tensor:
         with self.saved(self.job.sequence_parallel):
@@ -127,7 +143,7 @@ class Linears:
         weights = [w[name] for name in names]
         biases = [w[f"{name}_bias"] for name in names if f"{name}_bias" in w]
         transposed = [w.get(f"{name}_transposed") for name in names]
-        narrow, dtype, count = weights[0].dtype.name == FORWARD_FLOAT8, self.precision.compute, len(names)
+        narrow, dtype, count = _is_narrow(weights[0]), self.precision.compute, len(names)
         joint = self.framework.joint_products
         kernels = [slice(0, count)] if joint else [slice(at, at + 1) for at in range(count)]
 
@@ -142,9 +158,7 @@ class Linears:
             def backward(*incoming: Tensor) -> list[Tensor]:
                 gs = [take_back(cast(g, BACKWARD_FLOAT8) if narrow else g) for g in incoming]
                 again = take(own) if self.framework.regathers_sequence else whole
-                factors = [
-                    own if copy is None else copy for own, copy in zip(weights, transposed, strict=True)
-                ]
+                factors = _for_backward(weights, transposed)
                 pairs = [
                     [t for pair in zip(gs[at], factors[at], strict=True) for t in pair] for at in kernels
                 ]
@@ -158,6 +172,14 @@ class Linears:
             return list(map(give, products)), backward
 
         return with_gradient(forward, x, *weights, *biases)
+
+
+def _is_narrow(weight: Tensor) -> bool:
+    return bool(weight.dtype.name == FORWARD_FLOAT8)
+
+
+def _for_backward(weights: Sequence[Tensor], copies: Sequence[Tensor | None]) -> list[Tensor]:
+    return [weight if copy is None else copy for weight, copy in zip(weights, copies, strict=True)]
 
 
 def _unchanged(x: Tensor) -> Tensor:

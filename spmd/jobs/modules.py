@@ -97,6 +97,7 @@ class Modules(Linears):
                 causal=True,
                 window=window,
                 scale=model.attention_scale,
+                softcap=model.attention_cap,
                 dropout=model.dropout.attention,
                 context_parallel="ring" if job.cp > 1 and job.context == "ring" else None,
             )[0]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from spmd.ir.annotations import block, checkpoint, kept
+from spmd.ir.annotations import block, kept, repeated
 from spmd.ir.gradients import value_and_grad, with_gradient
 from spmd.mesh.spec import TensorSpec
 from spmd.tensor.dispatch import ops
@@ -125,20 +125,17 @@ class Training:
         nn, recompute = self.nn, self.job.recompute
         nn.start_layer()
         run = partial(decoder_layer, nn, self.model, layer)
-
-        def recomputed(x: Tensor) -> Tensor:
-            y = run(fetch(), x, tables)
-            replays = recompute == "full" and nn.framework.replays_whole_layers
-            return holding(y, [y], nn.between_layers) if replays else y
-
-        def regathered(x: Tensor) -> Tensor:
+        if recompute == "full" or (recompute == "selective" and nn.framework.selective != "attention"):
+            with repeated("recompute"):
+                x = run(fetch(), x, tables)
+                replays = recompute == "full" and nn.framework.replays_whole_layers
+                return holding(x, [x], nn.between_layers) if replays else x
+        if not self.regathers:
+            return run(fetch(), x, tables)
+        with repeated("backward"):
             w = fetch()
             with kept():
                 return run(w, x, tables)
-
-        if recompute == "full" or (recompute == "selective" and nn.framework.selective != "attention"):
-            return checkpoint(recomputed)(x)
-        return checkpoint(regathered)(x) if self.regathers else run(fetch(), x, tables)
 
     def _gather(self, buckets: dict[str, Bucket], masters: Tensors) -> Tensors:
         return {

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from spmd.ir.nodes import Apply, Operation, rewired
 from spmd.ir.program import Checkpoint, Program
 from spmd.ir.values import Arg, Var
+from spmd.tensor.scopes import Phase
 
 
 class _Region(NamedTuple):
@@ -58,7 +59,7 @@ def _with_copies(steps: Sequence[Operation], regions: dict[int, _Region]) -> Ite
         if region := readers.get(step):
             if region not in copies:
                 copies[region] = {}
-                yield from _copied(members[region], wanted, copies[region])
+                yield from _copied(members[region], wanted, copies[region], region.checkpoint.phase)
             step = rewired(step, copies[region])
         yield step
 
@@ -67,7 +68,9 @@ def _is_kept(step: Operation, checkpoint: Checkpoint) -> bool:
     return step.origin in checkpoint.kept or (isinstance(step, Apply) and checkpoint.keeps(step.call))
 
 
-def _copied(members: Sequence[Operation], wanted: set[Arg], copies: dict[Var, Var]) -> Iterator[Operation]:
+def _copied(
+    members: Sequence[Operation], wanted: set[Arg], copies: dict[Var, Var], phase: Phase
+) -> Iterator[Operation]:
     """Copies of the members that lead to a wanted value. `copies` gets their results."""
     needed, read = [], set[Arg]()
     for step in reversed(members):
@@ -76,4 +79,4 @@ def _copied(members: Sequence[Operation], wanted: set[Arg], copies: dict[Var, Va
             read.update(step.args)
     for step in reversed(needed):
         copies.update({var: Var(var.spec) for var in step.results})
-        yield rewired(step, copies, scope=step.scope.recomputed())
+        yield rewired(step, copies, scope=step.scope._replace(phase=phase))

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise, product, zip_longest
 
 from spmd.ir.instructions import Executable
 from spmd.ir.settings import Settings
-from spmd.ir.tasks import Task
+from spmd.ir.tasks import LOOP, Task, TaskPhase
 
 
 def schedule_tasks(executable: Executable) -> Executable:
@@ -42,21 +42,21 @@ def tasks_of(schedule: str, submesh: int, submeshes: int, chunks: int, microbatc
     """
     stages = range(submesh, submeshes * chunks, submeshes)
     rounds = _rounds(microbatches, 1 if schedule == "gpipe" else max(microbatches // submeshes, 1))
-    forward = [Task(stage, "forward", m) for members in rounds for stage in stages for m in members]
-    backward = [Task(stage, "backward", m) for members in rounds for stage in stages[::-1] for m in members]
+    forward, backward = _tasks(stages, "forward", rounds), _tasks(stages[::-1], "backward", rounds)
     if schedule == "gpipe":
         return forward + backward
     deferring = schedule == "zero_bubble"
     # With several chunks, twice the lead lets a send overlap the next task, as in Megatron-LM.
     lead = (submeshes - 1 - submesh) * (2 if chunks > 1 and not deferring else 1)
     warmup = (chunks - 1) * len(rounds[0]) + lead
-    weight = [task._replace(phase="weight") for task in backward] * deferring
-    order = forward[:warmup]
-    for index, task in enumerate(backward):
-        order += [*forward[warmup + index : warmup + index + 1], task]
-        if index >= submesh:  # a later sub-mesh has more time to fill at the end
-            order += weight[index - submesh : index - submesh + 1]
-    return order + weight[max(len(weight) - submesh, 0) :]
+    # A later sub-mesh has more time to fill at the end, so it defers for longer.
+    weight = [*[None] * submesh, *_tasks(stages[::-1], "weight", rounds)] if deferring else []
+    turns = zip_longest(forward[warmup:], backward, weight)
+    return [*forward[:warmup], *filter(None, chain.from_iterable(turns))]
+
+
+def _tasks(stages: range, phase: TaskPhase, rounds: Sequence[range]) -> list[Task]:
+    return list(map(Task._make, chain.from_iterable(product(stages, [phase], own) for own in rounds)))
 
 
 def _rounds(microbatches: int, count: int) -> list[range]:
@@ -69,9 +69,16 @@ def _rounds(microbatches: int, count: int) -> list[range]:
 def in_lockstep(orders: Sequence[Sequence[Task]], stages: int) -> Iterator[Task]:
     """The tasks of all sub-meshes, as they would start if each took equally long."""
     queues = [deque(order) for order in orders]
-    done: set[Task | None] = {None}
-    while any(queues):
-        ready = [queue.popleft() for queue in queues if queue and queue[0].previous(stages) in done]
+    done: dict[tuple[int, TaskPhase], set[int]] = {part: set() for part in product(range(stages), LOOP)}
+    """The micro-batches of each stage and phase."""
+    awaited = {part: done[task[:2]] for part in done if (task := Task(*part, 0).previous(stages))}
+    while queues := list(filter(None, queues)):
+        ready = []
+        for queue in queues:
+            stage, phase, microbatch = queue[0]
+            if (before := awaited.get((stage, phase))) is None or microbatch in before:
+                ready.append(queue.popleft())
         assert ready, "the schedule deadlocks"
-        done.update(ready)
+        for stage, phase, microbatch in ready:
+            done[stage, phase].add(microbatch)
         yield from ready

@@ -58,6 +58,15 @@ def as_flags(keys: Mapping[str, Any]) -> str:
     return " ".join(words)
 
 
+def _change_flags(job: Job, keys: Mapping[str, Any]) -> str:
+    """Other mesh dims are written as a whole mesh, which takes the place of the one that was given."""
+    if "dp" not in keys:
+        return as_flags(keys)
+    sizes = {dim: keys.get(dim, getattr(job, dim)) for dim in ("dp", "tp", "pp", "cp")}
+    mesh = ",".join(f"{dim}={size}" for dim, size in sizes.items() if size > 1)
+    return as_flags({"mesh": mesh} | {key: value for key, value in keys.items() if key not in sizes})
+
+
 def _title(job: Job) -> Text:
     model = job.architecture
     active = f", {_count(model.active_parameters)} active" * (model.active_parameters < model.parameters)
@@ -117,7 +126,7 @@ def _advice(found: Estimate) -> list[RenderableType]:
 def _change_row(found: Estimate, change: Change) -> list[Text]:
     more = change.step_time / found.step_time - 1
     return [
-        Text(as_flags(change.keys), "bold"),
+        Text(_change_flags(found.record, change.keys), "bold"),
         Text(seconds(change.step_time)),
         Text(f"{more:+.0%}", GOOD if more < 0 else FAINT),
         Text(human_bytes(change.needed_memory)),

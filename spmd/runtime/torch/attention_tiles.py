@@ -62,6 +62,8 @@ class Tile(NamedTuple):
         slopes = incoming @ values.mT
         slopes = (slopes if kept is None else slopes.mul_(kept)).add_(pull.reshape(column))
         slopes *= weights * self.scoring.scale
+        if cap := self.scoring.softcap:
+            slopes *= 1 - ((queries * (self.scoring.scale / cap)) @ keys.mT).tanh_().square_()
         if kept is not None:
             weights *= kept
         if hidden is not None:
@@ -91,6 +93,8 @@ class Tile(NamedTuple):
 
     def _scores(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor | None]:
         scores = (queries * self.scoring.scale) @ keys.mT
+        if cap := self.scoring.softcap:
+            scores.div_(cap).tanh_().mul_(cap)
 
         def grouped(mask: Tensor) -> Tensor:
             batch, heads, *pairs = (1,) * (4 - mask.ndim) + mask.shape
@@ -104,7 +108,7 @@ class Tile(NamedTuple):
         return scores.masked_fill_(grouped(hidden), -inf), grouped(hidden).expand(scores.shape)
 
     def _kept(self, weights: Tensor) -> Tensor:
-        band, _, chance, seed, q = self.scoring
+        band, _, chance, seed, q, _ = self.scoring
         whole = q.whole[0], q.whole[2], band.queries, band.keys
         heads = Region(whole, (q.start[0], q.start[2], 0, 0), (q.shape[0], q.shape[2], 0, 0))
         strips = (

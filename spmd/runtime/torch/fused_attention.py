@@ -25,9 +25,10 @@ class Fused(NamedTuple):
     @classmethod
     def of(cls, tile: Tile, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> "Fused | None":
         """None for what they do not take. That includes infinities, which they let through a mask."""
-        (band, scale, dropout, _, _), tensors = tile.scoring, (q, k, v, *others)
+        (band, scale, dropout, _, _, softcap), tensors = tile.scoring, (q, k, v, *others)
         if (
             dropout
+            or softcap
             or scale <= 0
             or k.shape != v.shape
             or not all(x.numel() and x.dtype == q.dtype for x in tensors)
