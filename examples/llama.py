@@ -65,7 +65,7 @@ class Config(NamedTuple):
             return int(value)
 
         if isinstance(found, dict) and (others := beyond_llama(found)):
-            raise SpmdError(f"{path} has {others[0]}, which this example does not model; use `spmd estimate`")
+            raise spmd.SpmdError(f"{path} has {others[0]}, which is no plain Llama; use `spmd estimate`")
         vocab, hidden, wide, layers, heads = map(size, cls._fields[:5])
         kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
         return cls(vocab, hidden, wide, layers, heads, kv_heads, head_dim)

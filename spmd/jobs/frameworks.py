@@ -35,7 +35,7 @@ class Framework(NamedTuple):
 
 
 FRAMEWORKS: dict[str | None, Framework] = {
-    None: Framework(joint_products=True, gathers_logits=True, gradient_buffer=True),
+    None: Framework(joint_products=True, gathers_logits=True, gradient_buffer=True, regathers_sequence=True),
     "megatron": Framework(
         joint_products=True,
         fused_kernels=True,
