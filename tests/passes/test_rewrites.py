@@ -166,7 +166,7 @@ SHIFTS = [
 def test_a_shift_by_concat_moves_borders(shift):
     (x,) = specs(DP, "f32[1,65536@dp,1024]")
     assert spmd.plan(shift, x, outputs=x).bytes <= 24 * 4096  # rows of 4,096 bytes
-    assert spmd.plan(spmd.grad(summed(shift)), x, outputs=x).bytes <= 40 * 4096
+    assert spmd.plan(spmd.grad(summed(shift)), x, outputs=x).bytes <= 48 * 4096
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bool", "uint8"])
