@@ -53,6 +53,8 @@ class Collective(NamedTuple):
     `yield` in a row, perhaps none: how many such buffers all peers together receive from one another."""
     arriving: Arriving | None = None
     """Of a `ragged_all_to_all`, which is priced as if its buffer were dealt out evenly: its true size."""
+    balances: bool = False
+    """Whether it only evens out the work, which a job does by loading its data in another order."""
 
 
 @dataclass(frozen=True, eq=False)

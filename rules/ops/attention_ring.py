@@ -110,12 +110,13 @@ def ring_collectives(
 
     def rows(what: str, width: int, dtype: DType = q.dtype, factors: Sequence[str] = ()) -> Collective:
         purpose = f"half of {what}, to balance the work"
-        return Collective("exchange", factors, dtype, width, purpose, of_rows)
+        return Collective("exchange", factors, dtype, width, purpose, of_rows, balances=True)
 
     def queries(what: str, width: int, dtype: DType = q.dtype) -> Collective:
         return rows(what, width, dtype, ["a", *heads])
 
-    keys = Collective("exchange", "ah", q.dtype, both, "half of k and v, to balance the work", of_columns)
+    passed = Collective("exchange", "ah", q.dtype, both)
+    keys = passed._replace(purpose="half of k and v, to balance the work", rounds=of_columns, balances=True)
     opening = [
         rows("a mask", 1, mask.dtype, [factor for factor in factors_of(dims) if factor != "s"])
         for mask, dims in masks
@@ -126,7 +127,7 @@ def ring_collectives(
             *opening,
             keys,
             queries("q", size),
-            keys._replace(
+            passed._replace(
                 purpose="k and v round a ring", rounds=lambda parts: schedule(band, parts).passed()
             ),
             queries("the result", value_size),
@@ -138,7 +139,7 @@ def ring_collectives(
         queries("q", size),
         queries("the result's gradient", value_size, incoming),
         queries("two numbers for each query", 2, wider),
-        keys._replace(
+        passed._replace(
             purpose="k, v and their gradients round a ring",
             rounds=lambda parts: schedule(band, parts).passed_with_gradients(
                 wider.itemsize // q.dtype.itemsize

@@ -77,7 +77,7 @@ class Actions:
             run.seconds += seconds
             run.recomputing += seconds * (item.node.scope.phase == "recompute")
             run.multiplying += seconds * bool(call.signature.flops and not rings(call))
-            run.launches += launches
+            run.launches += self._prices.software.matmul_launches if call.signature.flops else launches
         return list(_with_cover(actions)) if "matmuls" in self._prices.software.overlap else actions
 
     def _in_order(

@@ -120,7 +120,9 @@ class _Fusion:
             moved = loaded(op.node.call, loads, returned) + stores
             first = op is chain[0]
             seconds = (
-                kernels.seconds(op.node.call, op.strategy, moved) if first else moved / kernels.bandwidth
+                kernels.seconds(op.node.call, op.strategy, moved)
+                if first
+                else kernels.moving(op.node.call, moved)
             )
             self.shares[op] = Share(seconds, first)
             made.update(op.results)

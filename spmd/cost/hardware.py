@@ -69,6 +69,8 @@ class Hardware:
     launch_latency: float = _PRESET
     """Seconds that an eager framework takes on the host for each op."""
     matmul_efficiency: float = _PRESET
+    sustained_clock: float = _PRESET
+    """The share of that which is left when the power limit sets in, as it does in training."""
     attention_efficiency: Rates = _PRESET
     """A share of what matmuls reach; a number, or a table by kernel."""
     memory_efficiency: float = _PRESET
@@ -229,6 +231,7 @@ _READERS: Mapping[str, Callable[[str, Any], object]] = {
     "name": lambda _, name: str(name),
     "memory": lambda what, size: int(_number(what, size)),
     "node_size": _ranks,
+    "sustained_clock": _efficiency,
     "attention_efficiency": _by_kernel,
     **dict.fromkeys(["flops", "latency", "bandwidth"], _rates),
     **dict.fromkeys(["tf32", "switch_reduces"], _switch),

@@ -1,6 +1,7 @@
 """How long a kernel takes: the longer of its arithmetic and its memory traffic, after a floor."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 
 from spmd.mesh.blocks import Sizes, largest_block, nominal
@@ -12,10 +13,12 @@ from spmd.rules.strategies import Strategy, flops, work
 
 from .hardware import Hardware
 from .pipes import piped
-from .software import AttentionKernel
+from .software import AttentionKernel, Software
 
-FLOAT8 = 0.9
+FLOAT8 = 0.87
 """float8 matmuls reach this much of the share of their peak that wider ones do."""
+IRREGULAR = 0.75
+"""The share of a copy's bandwidth that a kernel reaches which sums, broadcasts, strides or draws numbers."""
 IDLE_KEYS: dict[AttentionKernel, int] = {"flash2": 250, "cudnn": 250, "flash1": 125}
 """Loading a tile of queries, masking its edge and writing it back take as long as attending so many keys."""
 
@@ -23,23 +26,27 @@ IDLE_KEYS: dict[AttentionKernel, int] = {"flash2": 250, "cudnn": 250, "flash1": 
 class Kernels:
     """The kernels of one rank of a mesh."""
 
-    def __init__(self, grid: Sizes, hardware: Hardware, attention: AttentionKernel) -> None:
-        self._grid, self._hardware, self._attention = grid, hardware, attention
+    def __init__(self, grid: Sizes, hardware: Hardware, software: Software) -> None:
+        self._grid, self._hardware, self._attention = grid, hardware, software.attention
+        self._share = hardware.matmul_efficiency * (hardware.sustained_clock if software.sustained else 1)
         self.floor = hardware.kernel_latency
         self.bandwidth = hardware.memory_bandwidth * hardware.memory_efficiency
         """What a large kernel reads and writes a second."""
 
     def rate(self, dtype: DType) -> float:
         """The FLOPs a second of a large matmul."""
-        hardware = self._hardware
-        return hardware.rate(dtype) * hardware.matmul_efficiency * (FLOAT8 if is_float8(dtype) else 1)
+        return self._hardware.rate(dtype) * self._share * (FLOAT8 if is_float8(dtype) else 1)
 
     def seconds(self, call: Call, strategy: Strategy, moved: int) -> float:
         """Of the busiest rank, if the kernel reads and writes so many bytes."""
-        moving = self.floor + moved / self.bandwidth
+        moving = self.floor + self.moving(call, moved)
         if not call.signature.flops:
             return moving
         return max(piped(self.floor, self._arithmetic(call, strategy)), moving)
+
+    def moving(self, call: Call, moved: int) -> float:
+        """Seconds to read and write so many bytes."""
+        return moved / self.bandwidth / (1 if _streams(call) else IRREGULAR)
 
     def alone(self, call: Call, strategy: Strategy) -> float:
         """Seconds where the op's neighbours are not known: it fuses with none, and a view stays one."""
@@ -76,6 +83,18 @@ class Kernels:
         assert layout
         held = largest_block(nominal(keys.shape), layout.axes, self._grid)[1]
         return IDLE_KEYS[self._attention] / max(held, 1)
+
+
+@lru_cache(maxsize=4096)
+def _streams(call: Call) -> bool:
+    """Whether it goes straight through memory: element by element, or as a matmul does through a weight."""
+    signature = call.signature
+    if signature.flops:
+        return True
+    alike = len({dims for dims in signature.inputs + signature.outputs if dims}) < 2
+    return alike and not (
+        signature.whole or signature.spread or call.op.random or call.op.priced_as != "kernel"
+    )
 
 
 def loaded(call: Call, inputs: Sequence[int], returned: int) -> int:

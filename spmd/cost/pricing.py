@@ -16,7 +16,7 @@ from .kernels import Kernels
 from .network import Network
 from .software import Software
 
-CONTENTION = 0.1
+CONTENTION = 0.15
 """The share of its time that a hidden collective still costs, since it takes processors from compute."""
 
 
@@ -37,7 +37,7 @@ class Prices:
         self.mesh = mesh if along is None else mesh.sliced(along, [0])
         self._whole, self._along = mesh, along
         self.network = Network(mesh, hardware)
-        self.kernels = Kernels(self.mesh.shape, hardware, self.software.attention)
+        self.kernels = Kernels(self.mesh.shape, hardware, self.software)
         self.placed = cache(self._placed)
         self.reshard = cache(self._reshard)
         self.block = cache(self._block)
@@ -69,8 +69,15 @@ class Prices:
         )
 
     def exchanges(self, call: Call, strategy: Strategy) -> list[Step]:
-        """The collectives inside an op."""
-        return collectives(call, self.mesh, strategy) if communicates(call, self.mesh.shape, strategy) else []
+        """The collectives inside an op that take time."""
+        if not communicates(call, self.mesh.shape, strategy):
+            return []
+        steps = collectives(call, self.mesh, strategy)
+        if not (self.software.zigzag and strategy.spread):
+            return steps
+        declared = call.signature.collectives
+        balancing = [False] * (len(steps) - len(declared)) + [each.balances for each in declared]
+        return [step for step, balances in zip(steps, balancing, strict=True) if not balances]
 
     def op(self, call: Call, strategy: Strategy) -> float:
         """Seconds for a solver, which knows neither an op's neighbours nor the timeline."""

@@ -21,5 +21,11 @@ class Software(NamedTuple):
     """Whether a matmul adds its result to the sum over the micro-batches by itself."""
     attention: AttentionKernel = "flash2"
     overlap: frozenset[Overlap] = USUAL_OVERLAP
+    zigzag: bool = False
+    """Whether a cut sequence is loaded in the order that balances causal attention, so that none is swapped."""
+    sustained: bool = False
+    """Whether it runs for so long that the power limit holds the clock down."""
     eager: bool = False
     """Whether Python launches each kernel, so that the device may have to wait for the host."""
+    matmul_launches: int = 1
+    """A matmul or an attention takes the host as long as so many ops, with the code of its module."""

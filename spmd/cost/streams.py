@@ -13,7 +13,7 @@ from .actions import Action, Actions, Await, Begin, Run
 from .pricing import CONTENTION, Prices
 
 COMPUTE = "compute"
-COLLECTIVE_LAUNCHES = 3
+COLLECTIVE_LAUNCHES = 2
 """A collective takes the host as long as so many kernels, with its events and its bookkeeping."""
 
 MeshDims: TypeAlias = tuple[str, ...]

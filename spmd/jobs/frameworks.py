@@ -28,6 +28,10 @@ class Framework(NamedTuple):
     """Whether the embedding and the head are one FSDP unit, which stays gathered through both passes."""
     pipelines_stay_gathered: bool = False
     """Whether ZeRO-3 in a pipeline gathers weights and reduces gradients only once a step."""
+    matmul_launches: int = 3
+    """The host's time for a linear layer, in ops. It is long where the layer's gradient is written in Python."""
+    sends_overlap: bool = False
+    """Whether a stage goes on while its results travel. With chunks it always does."""
     transposed_float8: bool = False
     """Whether each float8 weight has a transposed copy for the backward pass."""
     fused_optimizer: bool = True
@@ -42,9 +46,10 @@ FRAMEWORKS: dict[str | None, Framework] = {
         fused_loss=True,
         gradient_buffer=True,
         regathers_sequence=True,
+        matmul_launches=9,
         transposed_float8=True,
     ),
-    "torchtitan": Framework(selective="alternate_matmuls", pipelines_stay_gathered=True),
+    "torchtitan": Framework(selective="alternate_matmuls", pipelines_stay_gathered=True, sends_overlap=True),
     "transformers": Framework(replays_whole_layers=False, root_unit=True, fused_optimizer=False),
 }
 
@@ -62,7 +67,8 @@ def software_of(job: Job) -> Software:
     framework = framework_of(job)
     fused = {"adam": framework.fused_optimizer, "masked_softmax": job.attention == "fused_softmax"}
     fused |= {"activate": framework.fused_kernels}
-    overlap: list[Overlap] = ["sends"]
+    overlap: list[Overlap] = ["sends"] if framework.sends_overlap or job.chunks > 1 else []
+    overlap += ["activations"] if framework.regathers_sequence else []
     overlap += ["gathers", "reductions"] if job.overlap_dp else []
     overlap += ["matmuls"] if job.overlap_tp else []
     return Software(
@@ -71,5 +77,8 @@ def software_of(job: Job) -> Software:
         accumulates_in_matmul=framework.gradient_buffer,
         attention=next((kernel for kernel in ATTENTION_KERNELS if kernel == job.attention), "flash2"),
         overlap=frozenset(overlap),
+        zigzag=True,
+        sustained=True,
         eager=True,
+        matmul_launches=framework.matmul_launches,
     )
