@@ -39,7 +39,7 @@ _A100 = _H100 | {
     "bandwidth": 300e9,
     "switch_reduces": False,
     "kernel_latency": 2e-6,
-    "matmul_efficiency": 0.79,
+    "matmul_efficiency": 0.8,
     "sustained_clock": 1.0,
     "attention_efficiency": {"flash2": 0.79, "cudnn": 0.79, "flash1": 0.335},
     "memory_efficiency": 0.77,

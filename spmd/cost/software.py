@@ -22,7 +22,7 @@ class Software(NamedTuple):
     attention: AttentionKernel = "flash2"
     overlap: frozenset[Overlap] = USUAL_OVERLAP
     zigzag: bool = False
-    """Whether a cut sequence is loaded in the order that balances causal attention, so that none is swapped."""
+    """Whether a cut sequence comes in the order that balances causal attention, so that none is swapped."""
     sustained: bool = False
     """Whether it runs for so long that the power limit holds the clock down."""
     eager: bool = False

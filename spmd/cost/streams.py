@@ -1,4 +1,4 @@
-"""One run of a fragment, with a clock for the host, for compute, and for each group's collectives."""
+"""One run of a fragment, with a clock for compute and one for each group's collectives."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,11 @@ from .pricing import CONTENTION, Prices
 COMPUTE = "compute"
 COLLECTIVE_LAUNCHES = 2
 """A collective takes the host as long as so many kernels, with its events and its bookkeeping."""
+HANDOVER_LAUNCHES = 100
+"""The same for a blocking send and its receive, during which the device has nothing queued."""
+JITTER = 3
+"""Where the host and the device are about as fast, each holds the other up at times. So a fragment takes this
+norm of their times, and not just the longer."""
 
 MeshDims: TypeAlias = tuple[str, ...]
 
@@ -51,15 +56,13 @@ class Streams:
         head_start: float = 0.0,
     ) -> None:
         self._actions, self._early, self._head_start = actions, early, head_start
-        self._launch = prices.hardware.launch_latency * prices.software.eager
-        self._host = self.duration = 0.0
-        """The clocks of the host and of compute."""
+        self.duration, self._launches = 0.0, 0
         self._last: dict[MeshDims, _Transfer] = {}
         self._under_way: dict[Arg | None, _Transfer] = {}
         self._runs: list[tuple[Run, float]] = []
         self._transfers: list[_Transfer] = []
         self.sends: list[Begin] = []
-        self.computing = self.recomputing = self.launching = 0.0
+        self.computing = self.recomputing = 0.0
         self.talking: dict[MeshDims, float] = defaultdict(float)
         self.exposed: dict[MeshDims, float] = defaultdict(float)
         self._follow(actions.of(fragment.graph), {})
@@ -67,11 +70,24 @@ class Streams:
             slowdown = CONTENTION * max(seconds - self.exposed[dims], 0.0)
             self.exposed[dims] += slowdown
             self.duration += slowdown
+        self._busy, launch = self.duration, prices.hardware.launch_latency * prices.software.eager
+        if launch:
+            self.duration = (self._busy**JITTER + (self._launches * launch) ** JITTER) ** (1 / JITTER)
+            if self.sends and "sends" not in prices.software.overlap:
+                self.duration += HANDOVER_LAUNCHES * launch
+        self.launching = self.duration - self._busy
 
     def seconds_of(self, kinds: Sequence[str]) -> list[float]:
         return [transfer.begin.seconds for transfer in self._transfers if transfer.begin.step.kind in kinds]
 
     def events(self) -> Iterator[Event]:
+        """The time that the device waits for the host is spread evenly between them."""
+        stretch = self.launching / self._busy if self._busy else 0.0
+        for event in self._events():
+            delay = event.start * stretch
+            yield event._replace(start=event.start + delay, end=event.end + delay)
+
+    def _events(self) -> Iterator[Event]:
         for run, clock in self._runs:
             for op in run.ops:
                 yield Event(op, COMPUTE, clock, clock := clock + self._actions.kernel_seconds[op])
@@ -79,7 +95,7 @@ class Streams:
             yield Event(
                 transfer.begin.instruction, ",".join(transfer.begin.mesh_dims), transfer.start, transfer.end
             )
-        clock = self.duration
+        clock = self._busy
         for send in self.sends:
             yield Event(send.instruction, ",".join(send.mesh_dims), clock, clock := clock + send.seconds)
 
@@ -100,11 +116,9 @@ class Streams:
                 self._follow(inner, dict(pairs))
 
     def _run(self, run: Run) -> None:
-        self._host += run.launches * self._launch
-        idle = max(self._host - self.duration - run.seconds, 0.0)
-        self._runs.append((run, self.duration + idle))
-        self.duration += idle + run.seconds
-        self.launching += idle
+        self._launches += run.launches
+        self._runs.append((run, self.duration))
+        self.duration += run.seconds
         self.computing += run.seconds - run.recomputing
         self.recomputing += run.recomputing
 
@@ -114,14 +128,12 @@ class Streams:
             if before:
                 self._under_way[target] = before
             return
-        self._host += COLLECTIVE_LAUNCHES * self._launch
+        self._launches += COLLECTIVE_LAUNCHES
         if begin.step.kind == "send":
             if before:
                 self._stall(before.end, before.begin.mesh_dims)
             self.sends.append(begin)
             return
-        self.launching += max(self._host - self.duration, 0.0)
-        self.duration = max(self.duration, self._host)
         done = min(begin.seconds, self._head_start) if begin.step.kind in self._early else 0.0
         self._head_start -= done
         start = max(

@@ -29,9 +29,11 @@ class Framework(NamedTuple):
     pipelines_stay_gathered: bool = False
     """Whether ZeRO-3 in a pipeline gathers weights and reduces gradients only once a step."""
     matmul_launches: int = 3
-    """The host's time for a linear layer, in ops. It is long where the layer's gradient is written in Python."""
+    """The host's time for a linear layer, in ops. It is long where its gradient is written in Python."""
     sends_overlap: bool = False
     """Whether a stage goes on while its results travel. With chunks it always does."""
+    hides_input_gradients: bool = False
+    """Whether tensor parallelism reduces the gradient of a matmul's input beside that of its weight."""
     transposed_float8: bool = False
     """Whether each float8 weight has a transposed copy for the backward pass."""
     fused_optimizer: bool = True
@@ -39,14 +41,21 @@ class Framework(NamedTuple):
 
 
 FRAMEWORKS: dict[str | None, Framework] = {
-    None: Framework(joint_products=True, gathers_logits=True, gradient_buffer=True, regathers_sequence=True),
+    None: Framework(
+        joint_products=True,
+        gathers_logits=True,
+        gradient_buffer=True,
+        regathers_sequence=True,
+        matmul_launches=6,
+    ),
     "megatron": Framework(
         joint_products=True,
         fused_kernels=True,
         fused_loss=True,
         gradient_buffer=True,
         regathers_sequence=True,
-        matmul_launches=9,
+        hides_input_gradients=True,
+        matmul_launches=8,
         transposed_float8=True,
     ),
     "torchtitan": Framework(selective="alternate_matmuls", pipelines_stay_gathered=True, sends_overlap=True),
@@ -68,7 +77,7 @@ def software_of(job: Job) -> Software:
     fused = {"adam": framework.fused_optimizer, "masked_softmax": job.attention == "fused_softmax"}
     fused |= {"activate": framework.fused_kernels}
     overlap: list[Overlap] = ["sends"] if framework.sends_overlap or job.chunks > 1 else []
-    overlap += ["activations"] if framework.regathers_sequence else []
+    overlap += ["activations"] if framework.hides_input_gradients else []
     overlap += ["gathers", "reductions"] if job.overlap_dp else []
     overlap += ["matmuls"] if job.overlap_tp else []
     return Software(
