@@ -30,6 +30,7 @@ if _TYPE_CHECKING:
     from spmd.ir.annotations import checkpoint, next_stage
     from spmd.ir.gradients import grad, value_and_grad, vjp
     from spmd.ir.settings import Pipeline
+    from spmd.jobs.calibration import calibrate
     from spmd.jobs.estimates import estimate
     from spmd.planning.planners import plan, search
     from spmd.rules.ops.draws import uniform
@@ -41,6 +42,7 @@ _LAZY = {
     "Hardware": "cost.hardware",
     "Pipeline": "ir.settings",
     "backend": "runtime.selection",
+    "calibrate": "jobs.calibration",
     "check": "checking.checks",
     "checkpoint": "ir.annotations",
     "estimate": "jobs.estimates",
@@ -77,6 +79,7 @@ __all__ = [
     "SpmdError",
     "TensorSpec",
     "backend",
+    "calibrate",
     "check",
     "checkpoint",
     "estimate",

@@ -16,6 +16,7 @@ from .escaping import Escaped
 
 _VIEWS = {
     "AuditReport": "audits.draw_audit",
+    "Calibration": "calibrations.draw_calibration",
     "CheckReport": "checks.draw_report",
     "Counterexample": "verification.draw_counterexample",
     "DistTensor": "layouts.draw_tensor",
