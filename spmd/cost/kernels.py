@@ -17,7 +17,7 @@ from .software import AttentionKernel, Software
 
 FLOAT8 = 0.87
 """float8 matmuls reach this much of the share of their peak that wider ones do."""
-IRREGULAR = 0.75
+IRREGULAR = 0.7
 """The share of a copy's bandwidth that a kernel reaches which sums, broadcasts, strides or draws numbers."""
 IDLE_KEYS: dict[AttentionKernel, int] = {"flash2": 250, "cudnn": 250, "flash1": 125}
 """Loading a tile of queries, masking its edge and writing it back take as long as attending so many keys."""

@@ -15,9 +15,9 @@ from .pricing import CONTENTION, Prices
 COMPUTE = "compute"
 COLLECTIVE_LAUNCHES = 2
 """A collective takes the host as long as so many kernels, with its events and its bookkeeping."""
-HANDOVER_LAUNCHES = 100
+HANDOVER_LAUNCHES = 160
 """The same for a blocking send and its receive, during which the device has nothing queued."""
-JITTER = 3
+JITTER = 2.5
 """Where the host and the device are about as fast, each holds the other up at times. So a fragment takes this
 norm of their times, and not just the longer."""
 

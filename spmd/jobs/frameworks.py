@@ -42,7 +42,6 @@ class Framework(NamedTuple):
 
 FRAMEWORKS: dict[str | None, Framework] = {
     None: Framework(
-        joint_products=True,
         gathers_logits=True,
         gradient_buffer=True,
         regathers_sequence=True,
@@ -55,7 +54,7 @@ FRAMEWORKS: dict[str | None, Framework] = {
         gradient_buffer=True,
         regathers_sequence=True,
         hides_input_gradients=True,
-        matmul_launches=8,
+        matmul_launches=7,
         transposed_float8=True,
     ),
     "torchtitan": Framework(selective="alternate_matmuls", pipelines_stay_gathered=True, sends_overlap=True),
