@@ -14,6 +14,8 @@ class Framework(NamedTuple):
     """Whether activations, rotations and dropout with its residual are one kernel each."""
     fused_loss: bool = False
     """Whether the cross-entropy is one kernel on 16-bit logits, if the norms are fused too."""
+    wide_softmax: bool = False
+    """Whether plain attention takes its softmax in float32."""
     gathers_logits: bool = False
     """Whether each tensor-parallel rank takes the loss of the whole logits, which its caller still holds."""
     gradient_buffer: bool = False
@@ -58,7 +60,9 @@ FRAMEWORKS: dict[str | None, Framework] = {
         transposed_float8=True,
     ),
     "torchtitan": Framework(selective="alternate_matmuls", pipelines_stay_gathered=True, sends_overlap=True),
-    "transformers": Framework(replays_whole_layers=False, root_unit=True, fused_optimizer=False),
+    "transformers": Framework(
+        replays_whole_layers=False, root_unit=True, fused_optimizer=False, wide_softmax=True
+    ),
 }
 
 

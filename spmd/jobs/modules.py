@@ -106,10 +106,14 @@ class Modules(Linears):
         model = self.job.architecture
         if (repeats := q.shape[2] // k.shape[2]) > 1:
             k, v = (np.repeat(x, repeats, axis=2) for x in (k, v))
+        plain = self.job.attention == "plain"
+        if plain:  # batched matmuls need the heads first, which takes a copy each way
+            q, k, v = (both_ways(x, ops.assign, ops.assign) for x in (q, k, v))
         scores = np.einsum("bshd,bthd->bhst", q, k)
-        dtype = self.precision.master if self.job.attention == "plain" else scores.dtype
+        dtype = self.precision.master if plain and self.framework.wide_softmax else scores.dtype
         weights = masked_softmax(scores, mask, model.attention_scale, model.attention_cap, dtype)
-        return np.einsum("bhst,bthd->bshd", dropout(weights, model.dropout.attention), v)
+        out = np.einsum("bhst,bthd->bshd", dropout(weights, model.dropout.attention), v)
+        return both_ways(out, ops.assign, ops.assign) if plain else out
 
 
 def activate(kind: Activation, x: Tensor, *factors: Tensor) -> Tensor:
