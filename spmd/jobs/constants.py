@@ -29,7 +29,7 @@ CONSTANTS = (
     Constant("memory_efficiency", 0.35, 3),
     Constant("link_efficiency", 0.35, 4),
     Constant("network_efficiency", 0.45, 6),
-    Constant("launch_latency", 0.7, 10),
+    Constant("launch_latency", 0.5, 10),
 )
 
 AS_GIVEN = np.ones(len(CONSTANTS))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float64]
 
-NOISE, TAILS = 0.04, 4
+NOISE, TAILS = 0.05, 4
 """The scale of a run's error as a logarithm, and the degrees of freedom of its t distribution."""
 PROBE = 0.05
 """The share by which a slowdown grows to take a slope."""

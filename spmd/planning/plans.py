@@ -30,7 +30,7 @@ from spmd.transport.transport import current
 from .arguments import read_arguments
 from .bottlenecks import Bottleneck, memory_bottleneck, time_bottleneck
 from .listing import Listing, repeats_json, tensor_json
-from .roles import Role, mesh_roles
+from .roles import MeshRole, mesh_roles
 from .running import place_sources, run_executable
 from .schedules import schedule_json
 from .steps import PlanStep, Work, Works
@@ -153,7 +153,7 @@ class Plan(Drawable):
         return None if self.time is None else self._timeline.breakdown
 
     @cached_property
-    def roles(self) -> dict[str, list[Role]]:
+    def roles(self) -> dict[str, list[MeshRole]]:
         """What each mesh dim does, such as `{"dp": ["data", "fully sharded"], "tp": ["tensor"]}`."""
         return mesh_roles(self.executable, self._kinds)
 

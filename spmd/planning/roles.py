@@ -12,20 +12,22 @@ from spmd.mesh.blocks import volume
 from spmd.mesh.spec import TensorSpec
 from spmd.rules.signature import Dims, factors_of
 
-Role: TypeAlias = Literal[
+MeshRole: TypeAlias = Literal[
     "pipeline", "data", "fully sharded", "sharded optimizer", "tensor", "sequence", "spatial", "expert"
 ]
-ROLES: tuple[Role, ...] = get_args(Role)
+ROLES: tuple[MeshRole, ...] = get_args(MeshRole)
 
 MIN_SHARE = 0.1
 """A role counts if it holds for this share of the work, or of the tensors, that could have it."""
+_PARAMETERS: tuple[Kind, ...] = ("weights", "buffers", "optimizer")
+"""What an op that reads data takes as its weights, which may be cast from the optimizer's masters."""
 
 
-def mesh_roles(executable: Executable, kinds: Mapping[Var, Kind]) -> dict[str, list[Role]]:
-    """A mesh dim has none if it has one rank, or if its ranks all do the same."""
+def mesh_roles(executable: Executable, kinds: Mapping[Var, Kind]) -> dict[str, list[MeshRole]]:
+    """A mesh dim has none if it has one rank, or if it cuts no op."""
     settings, reader = executable.settings, _Reader(executable, kinds)
     assert settings.mesh
-    roles: dict[str, list[Role]] = {}
+    roles: dict[str, list[MeshRole]] = {}
     for axis, (name, size) in enumerate(zip(settings.mesh.dim_names, settings.mesh.shape, strict=True)):
         found = set() if size == 1 else {"pipeline"} if axis == settings.along else set(reader.roles(axis))
         roles[name] = [role for role in ROLES if role in found]
@@ -42,38 +44,44 @@ class _Reader:
         forward = {s: n for s, n in counts.items() if isinstance(s, Compute | Start) and _is_forward(s)}
         self._starts = {step: count for step, count in forward.items() if isinstance(step, Start)}
         ops = {
-            step: count * volume(tuple(step.node.call.sizes.values()))
+            step: count * (step.node.call.signature.flops or _elements([var.spec for var in step.results]))
             for step, count in forward.items()
             if isinstance(step, Compute) and isinstance(step.node, Apply) and self._dims(step, "activations")
         }
         products = {step: work for step, work in ops.items() if step.node.call.signature.flops}
-        layers = {step: work for step, work in products.items() if self._dims(step, "weights", "buffers")}
+        layers = {step: work for step, work in products.items() if self._dims(step, *_PARAMETERS)}
         self._evidence = layers, products, ops
         """Ops with their work. The first of these sets that a mesh dim cuts says what it does."""
+        self._used = [
+            arg.spec
+            for step in ops
+            for arg in step.args * forward[step]
+            if isinstance(arg, Var) and kinds.get(arg) in _PARAMETERS
+        ]
+        """The weights as ops read them."""
 
-    def roles(self, axis: int) -> Iterator[Role]:
-        cuts = next(filter(None, (self._cuts(ops, axis) for ops in self._evidence)), set[Role]())
+    def roles(self, axis: int) -> Iterator[MeshRole]:
+        cuts = next(filter(None, (self._cuts(ops, axis) for ops in self._evidence)), set[MeshRole]())
         yield from cuts
         if "tensor" in cuts and self._scatters_sequence(axis):
             yield "sequence"
-        if self._stored_cut("weights", axis):
-            if self._gathers_weights(axis):
-                yield "fully sharded"
-        elif self._stored_cut("optimizer", axis):
+        if self._stored_cut("weights", axis) > MIN_SHARE and self._gathers_weights(axis):
+            yield "fully sharded"
+        elif self._stored_cut("optimizer", axis) > MIN_SHARE + _cut_share(self._used, axis):
             yield "sharded optimizer"
 
-    def _cuts(self, ops: Mapping[Compute, int], axis: int) -> set[Role]:
-        work = Counter[Role]()
+    def _cuts(self, ops: Mapping[Compute, int], axis: int) -> set[MeshRole]:
+        work = Counter[MeshRole]()
         for step, amount in ops.items():
             for factor, axes in step.strategy.shards.items():
                 if axis in axes:
                     work[self._role_of(step, factor, axis)] += amount
         return {role for role, amount in work.items() if amount >= MIN_SHARE * sum(ops.values())}
 
-    def _role_of(self, step: Compute, factor: str, axis: int) -> Role:
+    def _role_of(self, step: Compute, factor: str, axis: int) -> MeshRole:
         """That of a mesh dim which cuts this factor of an op."""
         signature = step.node.call.signature
-        data, weights = self._dims(step, "activations"), self._dims(step, "weights", "buffers")
+        data, weights = self._dims(step, "activations"), self._dims(step, *_PARAMETERS)
         holders = [dims for dims in data if factor in factors_of(dims)]
         kept = bool(signature.flops) and factor in factors_of(signature.outputs[0])
         if any(factor in factors_of(dims) for dims in weights) or not holders:
@@ -103,10 +111,8 @@ class _Reader:
             dims for arg, dims in pairs if dims and isinstance(arg, Var) and self._kinds.get(arg) in kinds
         ]
 
-    def _stored_cut(self, kind: Kind, axis: int) -> bool:
-        specs = [spec for own, spec in self._sources if own == kind]
-        cut = _elements([spec for spec in specs if axis in spec.layout.sharded])
-        return cut > MIN_SHARE * _elements(specs)
+    def _stored_cut(self, kind: Kind, axis: int) -> float:
+        return _cut_share([spec for own, spec in self._sources if own == kind], axis)
 
     def _gathers_weights(self, axis: int) -> bool:
         gathered = sum(
@@ -131,6 +137,10 @@ class _Reader:
 
 def _is_forward(step: Compute | Start) -> bool:
     return step.node.scope.phase == "forward" and not isinstance(step.node, Output)
+
+
+def _cut_share(specs: Sequence[TensorSpec], axis: int) -> float:
+    return _elements([spec for spec in specs if axis in spec.layout.sharded]) / max(_elements(specs), 1)
 
 
 def _elements(specs: Sequence[TensorSpec]) -> int:

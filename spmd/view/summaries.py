@@ -105,7 +105,7 @@ def _describe_group(plan: Data, names: list[str]) -> Text:
     notes = [f"{percent(hidden / (hidden + exposed))} hidden"] if hidden > MIN_SHARE * exposed else []
     roles = plan.get("roles", {}).get(names[0]) if len(names) == 1 else None
     if roles == []:
-        roles, notes = ["replicated"], ["its ranks all do the same", *notes]
+        roles, notes = ["replicated"], ["no op is cut along it", *notes]
     elif roles is None and len(names) > 1:
         notes.insert(0, "together")
     words = [Text(", ".join(roles), "bold")] if roles else []

@@ -63,6 +63,7 @@ def test_a_random_program_and_its_gradient(seed):
     with spmd.record_traffic() as traffic:
         planned = plan.run(*tensors)
     assert traffic.bytes == plan.bytes
+    assert sum(plan.summary_json()["memory"].values()) == plan.peak_memory
     for results in (planned, gradient(*tensors)):
         for got, want in zip(results, expected, strict=True):
             np.testing.assert_allclose(got.numpy(), want, atol=1e-10)

@@ -83,3 +83,19 @@ def test_a_training_step_whose_dims_have_each_others_names():
     *layer, x = (spmd.TensorSpec.parse(text, mesh) for text in texts)
     plan = spmd.plan(step, [layer] * 4, x, donate={0: 0}, microbatches=2, pipeline=spmd.Pipeline("dp"))
     assert plan.roles == {"dp": ["pipeline"], "tp": ["data", "fully sharded"], "pp": ["tensor"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "expected"),
+    [
+        ("llama", {"dp": 2, "tp": 2, "zero": 1}, {"dp": ["data", "sharded optimizer"], "tp": ["tensor"]}),
+        ("llama", {"cp": 2, "zero": 3}, {"cp": ["fully sharded", "sequence"]}),
+        ("llama", {"cp": 2, "context": "all_to_all"}, {"cp": ["sequence"]}),
+        ("mixtral", {"dp": 8, "ep": 8}, {"dp": ["data", "expert"]}),
+    ],
+)
+def test_a_job_has_the_roles_that_its_layout_asks_for(family, layout, expected):
+    found = spmd.estimate(
+        {"model_type": family, "num_hidden_layers": 4}, sequence=4096, global_batch=8, **layout
+    )
+    assert {name: own for name, own in found.plan.roles.items() if own} == expected
