@@ -32,7 +32,7 @@ from .bottlenecks import Bottleneck, memory_bottleneck, time_bottleneck
 from .listing import Listing, repeats_json, tensor_json
 from .roles import MeshRole, mesh_roles
 from .running import place_sources, run_executable
-from .schedules import schedule_json
+from .schedules import breakdown_json, schedule_json
 from .steps import PlanStep, Work, Works
 from .traces import chrome_trace
 
@@ -210,7 +210,7 @@ class Plan(Drawable):
             "gap": self.gap,
             "warning": self.hardware.warning(self.mesh.size),
             "fits": self.fits,
-            "breakdown": self.breakdown and _breakdown_json(self.breakdown),
+            "breakdown": self.breakdown and breakdown_json(self.breakdown),
             "memory": self.memory,
             "roles": self.roles,
             "bottleneck": self.bottleneck and self.bottleneck.to_json(),
@@ -291,14 +291,6 @@ class Plan(Drawable):
 
 def mesh_json(mesh: ProcessMesh) -> dict[str, object]:
     return {"mesh": str(mesh), "dim_names": mesh.dim_names, "process_ids": mesh.mesh.tolist()}
-
-
-def _breakdown_json(breakdown: Breakdown) -> dict[str, object]:
-    by_dims = {
-        key: [{"mesh_dims": list(dims), "time": time} for dims, time in seconds.items() if time]
-        for key, seconds in (("exposed", breakdown.exposed), ("hidden", breakdown.hidden))
-    }
-    return breakdown._asdict() | by_dims
 
 
 def _nested(template: object, values: Iterable[object]) -> object:

@@ -1,8 +1,8 @@
-"""A plan's tasks in time, as plain data."""
+"""A plan's tasks in time, and where the time goes, as plain data."""
 
 from collections.abc import Sequence
 
-from spmd.cost.timeline import Slot, Timeline
+from spmd.cost.timeline import Breakdown, Slot, Timeline
 from spmd.ir.instructions import Executable
 
 
@@ -44,3 +44,11 @@ def _submesh_json(slots: Sequence[Slot], end: float, peak: int) -> dict[str, obj
             if fragment.instructions
         ],
     }
+
+
+def breakdown_json(breakdown: Breakdown) -> dict[str, object]:
+    by_dims = {
+        key: [{"mesh_dims": list(dims), "time": time} for dims, time in seconds.items() if time]
+        for key, seconds in (("exposed", breakdown.exposed), ("hidden", breakdown.hidden))
+    }
+    return breakdown._asdict() | by_dims
