@@ -15,7 +15,7 @@ from spmd.mesh.spec import TensorSpec
 from spmd.rules.attributes import DTypeName, Ints
 from spmd.rules.block_context import BlockContext
 from spmd.rules.declaration import Op, sample
-from spmd.rules.patterns import letters
+from spmd.rules.patterns import letters, require
 from spmd.rules.signature import Dim, Signature, signature
 from spmd.tensor.dispatch import op_function
 
@@ -25,6 +25,9 @@ def _dims(shapes: Sequence[Sequence[int]], cuts: Ints, parts: int) -> tuple[list
     dims: list[list[Dim]] = [[] for _ in shapes]
     sizes = {"n": sum(map(prod, shapes)) // parts}
     for index, (shape, cut) in enumerate(zip(shapes, cuts, strict=True)):
+        require(
+            parts == 1 if cut < 0 else shape[cut] % parts == 0, f"{list(shape)} has no {parts} equal parts"
+        )
         for dim, size in enumerate(shape):
             own = f"{'ijkl'[dim]}{index}"
             dims[index].append(("p", own) if dim == cut else (own,))
@@ -56,6 +59,7 @@ def _shapes(sizes: Ints, ndims: Ints) -> Iterator[tuple[int, ...]]:
 
 def _unpack_rule(flat: TensorSpec, *, sizes: Ints, ndims: Ints, cuts: Ints) -> Signature:
     dims, own = _dims(list(_shapes(sizes, ndims)), cuts, flat.sizes[0])
+    require(flat.sizes[1] == own["n"], f"the rows must have {own['n']} elements")
     return signature(["p n"], dims, whole=[*own, *["p"] * (flat.sizes[0] == 1)], sizes=own)
 
 

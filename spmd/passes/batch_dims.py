@@ -5,7 +5,7 @@ what lacks the cut factor comes out as a partial value, whose reduction is an ac
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -40,6 +40,8 @@ class Coupling(SpmdError):
 
 def looped_steps(program: Program) -> dict[Operation, Cut | None]:
     """The steps that run for each micro-batch. Those with no cut do the same each time."""
+    if program.settings.microbatches == 1:
+        return dict.fromkeys(_passes_of_blocks(program))
     batch = _BatchDims(program)
     unkept = {step.origin for step in program.operations if step.scope.phase == "recompute"}
     unkept |= program.blocks.keys()
@@ -73,6 +75,18 @@ def looped_steps(program: Program) -> dict[Operation, Cut | None]:
         for arg, use in zip(step.args, needs, strict=True):
             uses[arg].add(use)
     return looped
+
+
+def _passes_of_blocks(program: Program) -> Iterator[Operation]:
+    """The forward and the backward pass of a program in blocks, without the update that follows from them."""
+    after_gradients: set[Arg] = set()
+    for step in program.operations:
+        is_forward = step.scope.phase == "forward"
+        is_update = is_forward and not after_gradients.isdisjoint(step.args)
+        if is_update or not is_forward:
+            after_gradients.update(step.results)
+        if step.origin in program.blocks and not is_update:
+            yield step
 
 
 class _BatchDims:

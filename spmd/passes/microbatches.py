@@ -133,7 +133,7 @@ class _Loop:
 
     def _repeated(self, step: Operation) -> Operation:
         for whole in step.results:
-            self._share(step, whole, Var(whole.spec), None, _SAME)
+            self._share(step, whole, Var(whole.spec), None, _SAME if self._count > 1 else "sum")
         shared = [var for var in (*step.variables, *step.results) if var in self._shares]
         return rewired(step, {var: self._shares[var].var for var in shared})
 

@@ -14,7 +14,6 @@ from spmd.ir.tasks import LOOP, Part, TaskPhase
 from spmd.ir.values import Var
 from spmd.mesh.blocks import volume
 from spmd.mesh.errors import SpmdError
-from spmd.rules.signature import factors_of
 
 from .dead_code import leading_to
 
@@ -87,7 +86,7 @@ def _is_weight_gradient(step: Operation) -> bool:
     """Whether it has FLOPs, and gives only sums over the micro-batches, for which no other stage waits."""
     if not (isinstance(step, Apply) and step.microbatched and step.call.signature.flops):
         return False
-    return all(step.microbatched.factor not in factors_of(dims) for dims in step.call.signature.outputs)
+    return step.call.outputs == step.microbatched.whole.outputs
 
 
 @lru_cache(maxsize=4096)

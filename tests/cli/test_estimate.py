@@ -76,7 +76,7 @@ def test_runs_are_shown_beside_their_estimates(cli, runs):
     assert found["overall"] == pytest.approx(wanted)
     done = cli("estimate", runs)
     assert done.status == 0 and "[b]1" in done.out and "a 2 20.0% -20.0% 0.0%" in done.words
-    assert cli("estimate --json --hardware a100", runs).json["overall"] != found["overall"]
+    assert cli("estimate --json --tp 2", runs).json["overall"] != found["overall"]
 
 
 @pytest.mark.parametrize(
