@@ -102,7 +102,7 @@ class Job:
         hardware = (
             name if name in PRESETS and Hardware(preset=name) == self.hardware else asdict(self.hardware)
         )
-        filled = {"model": dict(self.model), "hardware": hardware, "shard_group": self.shards}
+        filled = {"model": dict(self.model), "hardware": hardware}
         return {key: getattr(self, key) for key in KEYS} | filled
 
 

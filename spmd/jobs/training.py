@@ -18,6 +18,7 @@ from .buckets import Bucket, buckets_of
 from .job import MATERIALIZED, Job
 from .model import Tables, decoder_layer, embedding, head
 from .modules import Modules
+from .optimizer import Update, adam
 from .precision import FORWARD_FLOAT8, Precision
 from .ranks import Ranks
 from .weights import embedding_weights, head_weights, layer_weights
@@ -73,7 +74,10 @@ class Training:
     def step(
         self, weights: State, means: State, squares: State, batch: Tensors, tables: Tensors, rate: Tensor
     ) -> tuple[object, ...]:
-        """The loss, and the state after a step of Adam. The bias correction is folded into `rate`."""
+        """The loss, and the state after a step of Adam.
+
+        If that is not fused, all that it holds until its end follows: the gradients and its denominators.
+        """
         ready = [
             {} if self.regathers else self._gather(own, w)
             for own, w in zip(self.blocks, weights, strict=True)
@@ -86,14 +90,20 @@ class Training:
             for number in (0, len(self.blocks) - 1):
                 with block(number):
                     gradients[number]["embedding"] = pair[0] + pair[1]
-        results: list[State] = [[{} for _ in self.blocks] for _ in range(5)]
+        new: list[dict[str, Update]] = []
         for number, own in enumerate(gradients):
             with block(number):
-                for name, gradient in own.items():
-                    state = weights[number][name], means[number][name], squares[number][name]
-                    for result, new in zip(results, (*adam(gradient, *state, rate), gradient), strict=True):
-                        result[number][name] = new
-        return loss, *(results[:3] if self.nn.framework.fused_optimizer else results)
+                old = {
+                    name: Update(weights[number][name], means[number][name], squares[number][name])
+                    for name in own
+                }
+                new.append({name: adam(own[name], old[name], rate) for name in own})
+        state = [[{name: update[part] for name, update in own.items()} for own in new] for part in DONATE]
+        return (
+            loss,
+            *state,
+            *([] if self.nn.framework.fused_optimizer else [gradients, self._roots(state[2])]),
+        )
 
     def loss(self, primals: State, ready: State, batch: Tensors, tables: Tensors) -> Tensor:
         logits = self.logits(primals, ready, batch, tables)
@@ -190,6 +200,14 @@ class Training:
                 )
         return reduced
 
+    def _roots(self, squares: State) -> State:
+        """The denominators that an unfused Adam makes."""
+        roots = []
+        for number, own in enumerate(squares):
+            with block(number):
+                roots.append({name: np.sqrt(abs(square)) for name, square in own.items()})
+        return roots
+
     def _table_specs(self) -> Iterator[tuple[str, TensorSpec]]:
         ranks, length, dtype = self.ranks, self.job.sequence, self.precision.compute
         for layer in self.layers:
@@ -202,12 +220,3 @@ class Training:
     def _tables(self, layer: Layer, tables: Tensors) -> Tables:
         cos, sin = (tables.get(f"{name} {layer.rope_theta or 0:g}") for name in ("cos", "sin"))
         return Tables(cos, sin, tables.get(f"mask {layer.window}"))
-
-
-def adam(gradient: Tensor, weight: Tensor, mean: Tensor, square: Tensor, rate: Tensor) -> tuple[Tensor, ...]:
-    """The new weight and moments, and the denominator of the update."""
-    gradient = cast(gradient, weight.dtype)
-    mean = mean + (gradient - mean) * 0.1
-    square = square + (gradient * gradient - square) * 0.05
-    denominator = np.sqrt(abs(square)) + 1e-8  # abs lets a check start from any numbers
-    return weight - mean / denominator * rate, mean, square, denominator

@@ -168,6 +168,7 @@ class _Joiner:
         else:
             receiver, arrival = self._uses[0 if send.receiver == 0 else -1], send.target
         source, submesh = use.buffers[send.source], self._settings.submesh(receiver.stage)
+        assert source.spec == arrival.spec, f"blocks hand on both {source.spec} and {arrival.spec}"
         if submesh == self._settings.submesh(use.stage):
             receiver.buffers[arrival] = source
             return []

@@ -6,8 +6,10 @@ from spmd.ir.nodes import Apply, Node, Output, Pin
 from spmd.ir.values import Arg, Var
 from spmd.mesh.layout import Layout
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.spec import TensorSpec
 from spmd.rules.calls import Operands
 from spmd.rules.merging import follow
+from spmd.rules.signature import factors_of
 from spmd.rules.strategies import Strategy
 
 from .distinct import DistinctGraph
@@ -37,9 +39,7 @@ def _strategy(node: Node, mesh: ProcessMesh, layouts: dict[Arg, Layout], pins: d
         given: Operands = tuple(
             [a.spec.with_layout(layouts.get(a, a.spec.layout), mesh) if a else None for a in node.args]
         )
-        wanted = tuple(
-            [pins[var].pinned if var in pins and _is_blank(node) else None for var in node.results]
-        )
+        wanted = tuple([_wanted(node, at, pins.get(var)) for at, var in enumerate(node.results)])
         return _follow(node.call, mesh.shape, given, wanted)
     layout = node.pinned.layout if node.pinned else layouts[node.args[0]]
     if isinstance(node, Output) and not node.pinned:
@@ -47,9 +47,12 @@ def _strategy(node: Node, mesh: ProcessMesh, layouts: dict[Arg, Layout], pins: d
     return Strategy({}, {}, (layout,), (layout,), ())
 
 
-def _is_blank(node: Apply) -> bool:
-    """Whether it makes dims that none of the data has, as the gradient of a sum or of a lookup does."""
+def _wanted(node: Apply, position: int, pin: Pin | None) -> TensorSpec | None:
+    """A result's pin, if that cuts a dim which none of the data has, as in the gradient of a lookup."""
+    if pin is None or pin.pinned is None:
+        return None
     signature = node.call.signature
     read = [dims for dims, arg in zip(signature.inputs, node.args, strict=True) if isinstance(arg, Var)]
-    known = {dim for dims in read for dim in dims or ()}
-    return any(dim not in known for dims in signature.outputs for dim in dims)
+    known = {factor for dims in read for factor in factors_of(dims or ())}
+    cut = [dim for dim, axes in zip(signature.outputs[position], pin.pinned.layout.axes, strict=True) if axes]
+    return None if known.issuperset(factors_of(tuple(cut))) else pin.pinned

@@ -18,7 +18,15 @@ def test_the_first_screen_answers_the_question(cli, monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
     done = cli(f"{JOB} --mesh dp=8")
     assert done.status == 0 and max(map(len, done.out.splitlines())) <= columns
-    for words in ("8.03B parameters", "8 GPUs", "MFU", "does not fit", "optimizer", "--zero 3", "Trust"):
+    for words in (
+        "8.03B parameters",
+        "8 GPUs",
+        "MFU",
+        "does not fit",
+        "optimizer",
+        "to make it fit",
+        "Trust",
+    ):
         assert words in done.words
 
 

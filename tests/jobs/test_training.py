@@ -7,7 +7,7 @@ import pytest
 from tiny_jobs import CONFIGS, batch_and_tables, keys, training
 
 import spmd
-from spmd.jobs import buffer_ops, linear_ops
+from spmd.jobs import buffer_ops, linear_ops, optimizer
 from spmd.jobs.job import read_job
 from spmd.jobs.plans import JobPlan
 from spmd.jobs.precision import EXACT, Precision
@@ -25,6 +25,8 @@ SP = {"tp": 2, "sequence_parallel": True}
         buffer_ops.pack,
         buffer_ops.unpack,
         buffer_ops.touch,
+        optimizer.moment,
+        optimizer.descend,
     ],
     ids=lambda op: op.__name__,
 )
