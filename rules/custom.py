@@ -93,6 +93,7 @@ def declare(
         takes_complex=traits.takes_complex,
         position_free=traits.position_free,
         priced_as=traits.priced_as,
+        takes_tensors=torch and not inspect.isgeneratorfunction(function),
     )
     _require_consistent(declared, template, options)
     companions = {"the signature": written, "distributed": traits.distributed, "flops": options.get("flops")}

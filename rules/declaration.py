@@ -73,6 +73,7 @@ class Op:
         Or `(attrs) -> whether this call draws`. `grad` gets the `seed`, to pass on as it is to a random op.
     shaping: the attributes spell out the output's shape, so even `judge` tells a block its own.
     listed: the outputs come as a tuple even if there is just one.
+    takes_tensors: a user's kernel is written with torch, so the torch backend gives it blocks as they are.
     takes_complex: the kernel and `grad` are right for complex values in any input. Otherwise these are
         taken only where the op is linear, and refused elsewhere.
     position_free: the kernel takes a `BlockContext` only to count elements, to find an index or to exchange,
@@ -97,6 +98,7 @@ class Op:
     true_grad: bool = True
     takes_complex: bool = False
     position_free: bool = False
+    takes_tensors: bool = False
     priced_as: PricedAs = "kernel"
 
     @cached_property

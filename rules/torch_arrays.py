@@ -61,7 +61,9 @@ def call_with_arrays(function: Function, /, *arrays: object, **keywords: object)
 
 
 def call_with_tensors(function: Function, /, *arrays: object, **keywords: object) -> Any:
-    """Call a kernel with tensors for arrays. What it returns or yields has arrays again."""
+    """Call a kernel with tensors for arrays. If there were any, it returns or yields arrays again."""
+    if any(map(is_tensor, arrays)):
+        return function(*arrays, **keywords)
     result = function(*map(to_torch, arrays), **keywords)
     return _stages(result) if isinstance(result, Generator) else to_numpy(result)
 

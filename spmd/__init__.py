@@ -26,6 +26,7 @@ if _TYPE_CHECKING:
     from spmd.cost.hardware import Hardware
     from spmd.interop.layouts import export_layouts
     from spmd.interop.onnx.importing import from_onnx
+    from spmd.interop.torch.dtensors import from_dtensor, to_dtensor
     from spmd.interop.torch.importing import from_torch
     from spmd.ir.annotations import checkpoint, next_stage
     from spmd.ir.gradients import grad, value_and_grad, vjp
@@ -47,6 +48,7 @@ _LAZY = {
     "checkpoint": "ir.annotations",
     "estimate": "jobs.estimates",
     "export_layouts": "interop.layouts",
+    "from_dtensor": "interop.torch.dtensors",
     "from_onnx": "interop.onnx.importing",
     "from_torch": "interop.torch.importing",
     "grad": "ir.gradients",
@@ -56,6 +58,7 @@ _LAZY = {
     "register_op": "tensor.registration",
     "search": "planning.planners",
     "show": "view",
+    "to_dtensor": "interop.torch.dtensors",
     "uniform": "rules.ops.draws",
     "value_and_grad": "ir.gradients",
     "verify": "checking.verification",
@@ -84,6 +87,7 @@ __all__ = [
     "checkpoint",
     "estimate",
     "export_layouts",
+    "from_dtensor",
     "from_onnx",
     "from_torch",
     "grad",
@@ -101,6 +105,7 @@ __all__ = [
     "search",
     "shard_tensor",
     "show",
+    "to_dtensor",
     "uniform",
     "value_and_grad",
     "verify",

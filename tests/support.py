@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import spmd
+from spmd.transport.launching import under_torchrun
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -38,6 +39,18 @@ def mpiexec(processes, *command, timeout=120, **options):
     arguments = launch_command(processes, *command)
     return subprocess.run(arguments, capture_output=True, text=True, timeout=timeout, **options)
 
+
+def torchrun(processes, *command, timeout=300):
+    """Run a script under the real torchrun, on this host's loopback, and return the finished process."""
+    launcher, defaults = under_torchrun(processes)
+    arguments = [*launcher, *map(str, command)]
+    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    env = {**defaults, **os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=timeout, env=env)
+
+
+DEVICE = os.environ.get("SPMD_TEST_DEVICE", "cpu")
+"""Where the torch backend's tests run."""
 
 PRELUDE = """
 import os, sys, time, numpy as np, spmd

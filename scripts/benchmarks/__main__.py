@@ -23,6 +23,8 @@ TOPICS = (
     "meshes",
     "training",
     "searching",
+    "torch_kernels",
+    "torch_step",
 )
 
 

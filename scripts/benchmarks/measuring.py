@@ -26,10 +26,14 @@ def race(contenders: Sequence[Any], rounds: int, clock: Callable[[Any], float] =
     ]
 
 
-def fresh(function: Callable[..., Any], *args: Any, processes: int = 1) -> Any:
-    """The function's result in a new interpreter, or on process 0 of a new MPI job."""
+def fresh(function: Callable[..., Any], *args: Any, processes: int = 1, torchrun: bool = False) -> Any:
+    """The function's result in a new interpreter, or on process 0 of a new job of MPI or of torchrun."""
     command = [sys.executable, "-P", "-m", __name__, function.__module__, function.__name__, json.dumps(args)]
-    if processes > 1:
+    if torchrun:
+        from spmd.transport.launching import under_torchrun
+
+        command = [*under_torchrun(processes)[0], *command[2:]]
+    elif processes > 1:
         from spmd.transport.launching import find_launcher
 
         command = [str(find_launcher()), "-n", str(processes), *command]

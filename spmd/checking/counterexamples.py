@@ -16,6 +16,7 @@ from spmd.mesh.spec import TensorSpec
 from spmd.rules.calls import Call, given_attrs
 from spmd.rules.declaration import Attrs
 from spmd.rules.inference import POLICIES, infer_spmd
+from spmd.runtime.backends import active
 from spmd.runtime.execution import run_sharded
 from spmd.transport.base import Blocks
 
@@ -135,7 +136,7 @@ def write_call(function: str, op: str, inputs: list[TensorSpec | None], attrs: A
         return f"spmd.TensorSpec.parse({str(spec)!r}{on})" if spec else "None"
 
     keywords = [f"{name}={_literal(value)}" for name, value in attrs.items()]
-    return f"spmd.{function}({', '.join([repr(op), *map(source, inputs), *keywords])})"
+    return active().enclosing(f"spmd.{function}({', '.join([repr(op), *map(source, inputs), *keywords])})")
 
 
 def _literal(value: object) -> str:

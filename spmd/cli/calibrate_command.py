@@ -14,7 +14,8 @@ from spmd.mesh.errors import SpmdError
 from spmd.mesh.files import write_atomically
 from spmd.view.style import counted
 
-from .options import Command, json_option
+from .measuring import measure
+from .options import Command, Integer, json_option
 from .output import on_first, progress, show, show_json
 
 
@@ -23,23 +24,46 @@ from .output import on_first, progress, show, show_json
     examples="""
         spmd calibrate runs.jsonl --export cluster.toml
         spmd calibrate runs.jsonl --hardware a100-cluster --json
+        spmd calibrate --device cuda --export machine.toml
     """,
 )
-@click.argument("path", metavar="RUNS.jsonl")
+@click.argument("path", metavar="[RUNS.jsonl]", required=False)
 @click.option(
     "--hardware",
     metavar="NAME|FILE.toml",
     help=f"Start from this, whatever the jobs name: {', '.join(PRESETS)}, or your own.",
 )
 @click.option("--export", metavar="FILE.toml", help="Write the hardware file, for --hardware.")
+@click.option("--device", metavar="DEVICE", help="Without runs, what to measure: cpu (the default) or cuda.")
+@click.option(
+    "-n",
+    "processes",
+    type=Integer(min=1),
+    metavar="P",
+    help="Without runs, on how many processes: by default 2, or one for each GPU.",
+)
 @json_option
-def command(path: str, hardware: str | None, export: str | None, as_json: bool) -> int:
+def command(
+    path: str | None,
+    hardware: str | None,
+    export: str | None,
+    device: str | None,
+    processes: int | None,
+    as_json: bool,
+) -> int:
     """Fit five constants of the hardware to about ten of your runs, and report the error on runs left out.
 
     Each line of RUNS.jsonl is {"job": {...}, "measured": {"step_time": SECONDS}}.
+    Without runs, it measures this machine's kernels and collectives with PyTorch.
     """
     if export is not None and Path(export).suffix.lower() != ".toml":
         raise SpmdError(f"cannot export to {export}; its name must end in .toml")
+    if path is None:
+        return measure(hardware, device or "cpu", processes, export, as_json)
+    if device or processes:
+        raise SpmdError(
+            "--device and -n are for measuring this machine; leave them out, or leave out the runs"
+        )
     found = calibrate_on(on_first(lambda: _read(path, hardware)), progress)
     if export is not None:
         remarks = [

@@ -20,6 +20,7 @@ from .documents import check_json, info_json
 from .options import (
     Command,
     Integer,
+    backend_options,
     json_option,
     mesh_option,
     output_option,
@@ -38,6 +39,7 @@ from .output import on_first, progress, show, show_file_report, show_json
         spmd check cummax 'f32[16@dp,16@tp]' axis=1 --mesh dp=2,tp=2
         spmd check topk 'f32[8,100@tp]' k=5 --mesh tp=4 --policy cheapest -n 4
         spmd check reshard 'f32[6@dp,6]' 'f32[6,6@dp]' --mesh dp=4
+        spmd check softmax 'f32[8,100@tp]' --mesh tp=4 --backend torch
         mpirun -n 4 spmd check cases.jsonl
     """,
 )
@@ -50,6 +52,7 @@ from .output import on_first, progress, show, show_file_report, show_json
 @rules_option
 @json_option
 @processes_option
+@backend_options
 def command(
     subject: str,
     words: tuple[str, ...],

@@ -1,6 +1,7 @@
 """What commands are built from: `@click.command(cls=Command, examples=...)` and the shared options."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -10,6 +11,9 @@ import click
 from spmd.mesh.errors import SpmdError
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.rules.inference import POLICIES, checked_policy
+from spmd.runtime.backends import ThroughNumpy
+from spmd.runtime.selection import BACKENDS, backend
+from spmd.transport.exits import announce
 from spmd.transport.transport import launched_size
 
 from .arguments import mended
@@ -96,6 +100,33 @@ def required_mesh(mesh: ProcessMesh | None) -> ProcessMesh:
     if mesh is None:
         raise SpmdError("the mesh is missing; add it, as in --mesh dp=2,tp=4")
     return mesh
+
+
+def backend_options(callback: Callback) -> Callback:
+    """`--backend` and `--device`. The command runs inside that backend, and never sees them."""
+
+    @wraps(callback)
+    def running(*, backend_name: str, device: str, **options: object) -> object:
+        usual = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+            if category is ThroughNumpy:
+                return announce(f"warning: {message}")
+            return usual(message, category, *place, **more)
+
+        with backend(backend_name.strip().lower(), device), warnings.catch_warnings():
+            warnings.showwarning = show
+            return callback(**options)
+
+    named = click.option(
+        "--backend",
+        "backend_name",
+        metavar=f"[{'|'.join(BACKENDS)}]",
+        default=BACKENDS[0],
+        help="What the sharded run computes with. It is compared with numpy.",
+    )
+    placed = click.option("--device", default="cpu", metavar="DEVICE", help="For torch: cpu, cuda or cuda:N.")
+    return named(placed(running))
 
 
 def processes_option(callback: Callback) -> Callback:

@@ -31,7 +31,7 @@ from spmd.view.plan_listing import Data
 from spmd.view.plans import Detail, draw_comparison, draw_details, draw_plan_data
 
 from .documents import check_json
-from .options import Callback, json_option, processes_option, required_mesh
+from .options import Callback, backend_options, json_option, processes_option, required_mesh
 from .output import on_first, show, show_json, strict_json
 from .programs import Program, read_program
 from .step_options import STEP_OPTIONS, StepRequest
@@ -66,6 +66,7 @@ _OPTIONS: list[Callable[[Callback], Callback]] = [
         "--check", "checked", is_flag=True, help="Run the plan, and compare it with a single process."
     ),
     processes_option,
+    backend_options,
     click.option("--steps", is_flag=True, help="Below the summary, list layouts, collectives and steps."),
     click.option("--all", "everything", is_flag=True, help="The same, with every op and every tensor."),
     click.option("--trace", metavar="FILE", help="Write the timeline as JSON, for ui.perfetto.dev."),

@@ -14,7 +14,7 @@ from spmd.transport.transport import current
 from spmd.view.verification import draw_reports
 
 from .arguments import split_attributes
-from .options import Command, json_option, mesh_option, processes_option, rules_option
+from .options import Command, backend_options, json_option, mesh_option, processes_option, rules_option
 from .output import progress, show, show_json
 from .user_code import load_file
 
@@ -26,6 +26,7 @@ from .user_code import load_file
         spmd verify cummax matmul
         spmd verify my_ops.py
         spmd verify topk 'f32[4,10]' k=3
+        spmd verify topk --backend torch --device cuda
         spmd verify -n 2
     """,
 )
@@ -34,6 +35,7 @@ from .user_code import load_file
 @rules_option
 @json_option
 @processes_option
+@backend_options
 def command(words: tuple[str, ...], mesh: ProcessMesh | None, as_json: bool) -> int:
     """Run every strategy that a rule allows against the single-process kernel.
 

@@ -35,6 +35,10 @@ class Backend:
 
     name = "numpy"
 
+    def enclosing(self, code: str) -> str:
+        """A line of Python that runs `code` on this backend."""
+        return code
+
     def adopt(self, block: Block) -> Block:
         """A block of any backend as one of this. They may share memory."""
         return block if isinstance(block, np.ndarray) else host_array(block)

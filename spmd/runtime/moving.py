@@ -40,7 +40,7 @@ def start_step(step: Step, blocks: Blocks) -> Pending[Blocks]:
         return _reduce_scatter(step, blocks)
     if step.src.layout.partial != step.dst.layout.partial:
         return done(_become_partial(step.src, step.dst, blocks))
-    return _move(step, blocks)
+    return done(_sliced(step, blocks)) if step.kind == "slice" else _move(step, blocks)
 
 
 def _empty(spec: TensorSpec) -> Blocks:
@@ -48,13 +48,21 @@ def _empty(spec: TensorSpec) -> Blocks:
     return {rank: empty(spec.block_shape(rank), spec.dtype) for rank in held_ranks(spec)}
 
 
+def _sliced(step: Step, blocks: Blocks) -> Blocks:
+    """A part of a block is copied, so that the rest can be freed."""
+    backend, outs = active(), {}
+    for rank in held_ranks(step.dst):
+        if 0 in (shape := step.dst.block_shape(rank)):
+            outs[rank] = backend.empty(shape, step.dst.dtype)
+        elif shape == blocks[rank].shape:
+            outs[rank] = blocks[rank]
+        else:
+            outs[rank] = backend.copy(blocks[rank][within(step.dst.block(rank), step.src.block(rank))])
+    return outs
+
+
 def _move(step: Step, blocks: Blocks) -> Pending[Blocks]:
     outs = _empty(step.dst)
-    if step.kind == "slice":
-        for rank, out in outs.items():
-            if 0 not in out.shape:
-                out[...] = view(blocks[rank], within(step.dst.block(rank), step.src.block(rank)))
-        return done(outs)
     messages = (
         Message(
             sender,

@@ -26,7 +26,7 @@ def backend(name: str, device: object = "cpu") -> AbstractContextManager[None]:
         return using(NUMPY)
     if find_spec("torch") is None:
         raise SpmdError("the backend torch needs PyTorch; run `pip install 'spmd-sim[torch]'`")
-    from .torch.backend import running_on
+    from .torch.blocks import running_on
     from .torch.devices import chosen_device
 
     return running_on(chosen_device(device))

@@ -52,6 +52,20 @@ def relaunch(processes: int, argv: Sequence[str], defaults: Mapping[str, str] | 
     return _run(command, {**_OVERSUBSCRIBE, **(defaults or {}), **os.environ, _RELAUNCHED: mark})
 
 
+def under_torchrun(processes: int) -> tuple[list[str], dict[str, str]]:
+    """The start of a command line that runs a Python program on this host alone, and its environment."""
+    launcher = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    defaults = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+    return [*launcher, f"--nproc-per-node={processes}"], defaults
+
+
+def relaunch_with_torchrun(processes: int, argv: Sequence[str], defaults: Mapping[str, str]) -> int:
+    """As `relaunch`, for a command that talks through torch.distributed."""
+    launcher, own = under_torchrun(processes)
+    return _run([*launcher, "-m", "--", "spmd", *argv], {**own, **defaults, **os.environ})
+
+
 def find_launcher() -> str | None:
     """The mpiexec beside the first library in mpi4py's search order, or else the one on the path."""
     folders = [str(library.parent.parent / "bin") for library in _libraries()[:1]]

@@ -11,13 +11,14 @@ import atexit
 import sys
 import threading
 from contextlib import suppress
+from importlib import import_module
 from typing import NoReturn
 
 from spmd.mesh.errors import SpmdError
 
 from . import exits
 from .agreement import Ending
-from .launch_env import LaunchEnv, launch_env
+from .launch_env import TORCHRUN, LaunchEnv, launch_env
 from .transport import current, transport_class
 
 _INTERRUPTED = Ending(130, "was interrupted")
@@ -32,6 +33,9 @@ def supervise() -> None:
     env = launch_env()
     if env is None or env.size == 1 or env.alone or not env.wired:
         return
+    if env.launcher == TORCHRUN:  # `_leave` may import torch, which needs these; they refuse to load at exit
+        import_module("concurrent.futures.thread")
+        import_module("concurrent.futures.process")
     atexit.register(_leave, env)
     threading.Thread(target=_watch, args=(env,), name="spmd watchdog", daemon=True).start()
     if env.launcher == "PMI":

@@ -9,6 +9,8 @@ from rich.text import Text
 
 from spmd.checking.case_runs import CaseReport, Status
 from spmd.checking.reports import CheckReport
+from spmd.runtime.backends import NUMPY, active
+from spmd.transport.launch_env import TORCHRUN, launch_env
 from spmd.transport.transport import current
 
 from .escaping import printable
@@ -47,7 +49,10 @@ def draw_cases(report: CaseReport) -> RenderableType:
 
 
 def _processes() -> str:
-    return "1 process" if current().size == 1 else f"{current().size} MPI processes"
+    size, env, backend = current().size, launch_env(), active()
+    launcher = TORCHRUN if env and env.launcher == TORCHRUN else "MPI"
+    processes = "1 process" if size == 1 else f"{size} {launcher} processes"
+    return processes if backend is NUMPY else f"{processes}, with {backend.name}"
 
 
 def _by_op(report: CaseReport) -> Iterator[RenderableType]:

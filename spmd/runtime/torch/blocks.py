@@ -14,7 +14,7 @@ from spmd.mesh.blocks import Sizes
 from spmd.mesh.dtypes import Block, DType
 from spmd.rules.block_context import BlockContext, Stages
 from spmd.rules.calls import Call
-from spmd.rules.declaration import parameters_of
+from spmd.rules.declaration import invoke, parameters_of
 from spmd.rules.stages import alone
 from spmd.rules.torch_arrays import host_array, to_numpy
 from spmd.transport.base import Blocks, Groups, Pending, Piece, done
@@ -53,6 +53,9 @@ class TorchBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         self.device, self.name = device, f"torch ({device.type})"
 
+    def enclosing(self, code: str) -> str:
+        return f"with spmd.backend('torch', {self.device.type!r}): print({code})"
+
     def adopt(self, block: Block) -> Tensor:
         if not isinstance(block, Tensor):
             return on_device(host_array(block), self.device)
@@ -85,6 +88,10 @@ class TorchBackend(Backend):
         return nullcontext()
 
     def kernel(self, call: Call, context: BlockContext) -> Kernel:
+        if call.op.takes_tensors:
+            return lambda blocks: list(
+                map(self.adopt, _listed(invoke(call.op.kernel, blocks, call.attrs, context)))
+            )
         found = _usable(call, distributed=False)
         if found is None:
             return lambda blocks: list(map(self.adopt, call.run(_arrays(blocks), context)))
@@ -160,6 +167,10 @@ def _usable(call: Call, distributed: bool) -> TorchKernel | None:
 
 def _arrays(blocks: Arguments) -> list[Any]:
     return [None if block is None else host_array(block) for block in blocks]
+
+
+def _listed(outputs: Any) -> list[Tensor]:
+    return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
 
 
 def _result_dtypes(call: Call) -> list[torch.dtype]:
