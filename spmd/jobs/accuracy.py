@@ -83,6 +83,17 @@ def overall(compared: Sequence[Compared]) -> Errors:
     )
 
 
+def time_lost(compared: Sequence[Compared]) -> float | None:
+    """By what share the run that is estimated fastest is slower than its family's best, on average."""
+    families = defaultdict(list)
+    for each in compared:
+        if each.run.family and (measured := each.run.measured.step_time):
+            families[each.run.family].append((each.step_time, measured))
+    return _mean(
+        min(own)[1] / min(measured for _, measured in own) - 1 for own in families.values() if len(own) > 1
+    )
+
+
 def _error(estimated: float, measured: float | None) -> float | None:
     return None if measured is None else estimated / measured - 1
 
