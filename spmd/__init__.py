@@ -33,6 +33,7 @@ if _TYPE_CHECKING:
     from spmd.ir.settings import Pipeline
     from spmd.jobs.calibration import calibrate
     from spmd.jobs.estimates import estimate
+    from spmd.jobs.tuning.tuner import tune
     from spmd.planning.planners import plan, search
     from spmd.rules.ops.draws import uniform
     from spmd.runtime.selection import backend
@@ -59,6 +60,7 @@ _LAZY = {
     "search": "planning.planners",
     "show": "view",
     "to_dtensor": "interop.torch.dtensors",
+    "tune": "jobs.tuning.tuner",
     "uniform": "rules.ops.draws",
     "value_and_grad": "ir.gradients",
     "verify": "checking.verification",
@@ -106,6 +108,7 @@ __all__ = [
     "shard_tensor",
     "show",
     "to_dtensor",
+    "tune",
     "uniform",
     "value_and_grad",
     "verify",

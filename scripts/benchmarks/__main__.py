@@ -25,6 +25,7 @@ TOPICS = (
     "searching",
     "torch_kernels",
     "torch_step",
+    "tuning",
 )
 
 

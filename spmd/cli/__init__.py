@@ -31,6 +31,7 @@ COMMANDS = {
     "plan": "Shard a whole program by propagation, and price it.",
     "search": "Search for the fastest sharding of a whole program.",
     "estimate": "Say how fast a model trains in a layout, and whether it fits.",
+    "tune": "Rank the layouts that train a model on so many GPUs.",
     "calibrate": "Fit the hardware's constants to your own runs, or measure this machine.",
 }
 

@@ -8,12 +8,14 @@ from spmd.checking.job_checks import check_job
 from spmd.jobs.accuracy import compare, errors_by_source, overall
 from spmd.jobs.estimates import estimate_job
 from spmd.jobs.job import read_job
+from spmd.jobs.launch.frameworks import emit
 from spmd.jobs.runs import read_runs
 from spmd.mesh.errors import SpmdError
 from spmd.view.estimates import draw_estimate, draw_job_check
 from spmd.view.runs import draw_runs
 
 from .documents import check_json
+from .emitting import emit_option, keys_for, show_script
 from .job_options import job_keys, job_options, require_batch
 from .options import Command, json_option, processes_option
 from .output import on_first, progress, show, show_file_report, show_json, status
@@ -32,29 +34,34 @@ from .output import on_first, progress, show, show_file_report, show_json, statu
 @job_options
 @click.option("--check", "checked", is_flag=True, help="Run this layout on a small model, and compare.")
 @processes_option
+@emit_option
 @json_option
-def command(subject: str, checked: bool, as_json: bool, **options: Any) -> int:
+def command(subject: str, checked: bool, target: str | None, as_json: bool, **options: Any) -> int:
     """Plan a training step of MODEL, and say how long it takes, whether it fits, and what would help.
 
     MODEL is a Hugging Face config.json, its folder, or a name on the hub. RUNS.jsonl has a job and its
     measurement on each line, which are shown beside their estimates; options replace the keys of every job.
     """
-    keys = job_keys(options)
+    keys = keys_for(target, job_keys(options))
     if subject.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
-        if checked:
-            raise SpmdError("--check runs one job; give its model, and not a file of runs")
+        if checked or target:
+            raise SpmdError("--check and --emit take one job; give its model, and not a file of runs")
         return _compare_runs(subject, keys, as_json)
     require_batch(keys)
     job = on_first(lambda: read_job(keys | {"model": subject}))
+    launch = emit(job, target) if target else None
     found = estimate_job(job)
     if not as_json:
         show(draw_estimate(found))
     with status("Checking"):
         check = check_job(job) if checked else None
     if as_json:
-        show_json(found.to_json() | ({"check": check_json(check.report)} if check else {}))
+        emitted = {"emit": launch.to_json()} if launch else {}
+        show_json(found.to_json() | emitted | ({"check": check_json(check.report)} if check else {}))
     elif check:
         show(draw_job_check(job, check))
+    if launch and not as_json:
+        show_script(str(launch))
     return int(check is not None and not check.report.ok)
 
 

@@ -100,6 +100,20 @@ def progress(items: Iterable[Item], description: str, total: int | None = None) 
 
 
 @contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """A bar on stderr, if that is a terminal, for work that reports the share of it that is done."""
+    if current().index or not columns(sys.stderr):
+        yield lambda _: None
+        return
+    from rich import progress as bars
+
+    parts = bars.TextColumn(title), bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn()
+    with bars.Progress(*parts, console=console(sys.stderr), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda done: bar.update(task, completed=done)
+
+
+@contextmanager
 def status(title: str) -> Iterator[Callable[[str], None]]:
     """A spinner and a clock on stderr, if that is a terminal, for work that reports its stages in words."""
     if current().index or not columns(sys.stderr):

@@ -27,8 +27,8 @@ def draw_estimate(found: Estimate) -> RenderableType:
     speed = f"a step, {found.tokens_per_gpu_second:,.0f} tokens a second on each GPU, MFU {found.mfu:.1%}"
     first, *others = found.trust
     return Group(
-        _title(job),
-        *section("Job", Text("\n").join([_batch(job), _layout(job), _software(job)])),
+        title_text(job),
+        *section("Job", Text("\n").join([_batch(job), _layout(job), software_text(job)])),
         *warning_section(plan),
         *time_section(plan, speed),
         *memory_section(plan, found.overheads),
@@ -67,7 +67,7 @@ def _change_flags(job: Job, keys: Mapping[str, Any]) -> str:
     return as_flags({"mesh": mesh} | {key: value for key, value in keys.items() if key not in sizes})
 
 
-def _title(job: Job) -> Text:
+def title_text(job: Job) -> Text:
     model = job.architecture
     active = f", {_count(model.active_parameters)} active" * (model.active_parameters < model.parameters)
     return Text.assemble(
@@ -104,7 +104,7 @@ def _layout(job: Job) -> Text:
     return Text(", ".join(note for note, applies in notes.items() if applies))
 
 
-def _software(job: Job) -> Text:
+def software_text(job: Job) -> Text:
     notes = [job.framework or "PyTorch", *["compiled"] * job.compile, job.dtype]
     return Text(", ".join([*notes, f"{job.gradient_dtype} gradients", f"{job.attention} attention"]), FAINT)
 

@@ -24,6 +24,9 @@ class Command:
     def arguments(self) -> list[str]:
         return [str(word) for option in self.options for word in option]
 
+    def to_json(self) -> dict[str, object]:
+        return {"arguments": self.arguments, "notes": list(self.notes), "script": str(self)}
+
     def __str__(self) -> str:
         """A shell script, with the notes as comments."""
         comments = [f"# {line}" for note in self.notes for line in wrap(note, 78, break_long_words=False)]

@@ -68,8 +68,8 @@ def _layout_faults(job: Job) -> Iterator[str]:
     if job.cp > 1 and job.context != "ring":
         yield "has no all_to_all context"
     pieces = (job.tp if job.sequence_parallel else 1) * (2 * job.cp if job.cp > 1 else 1)
-    if (job.micro_batch * job.sequence) % pieces:
-        yield f"cuts a micro-batch's tokens into {pieces} equal pieces"
+    if job.sequence % pieces:
+        yield f"cuts the sequence into {pieces} equal pieces"
     if job.tp > 1 and job.overlap_tp and not job.sequence_parallel:
         yield "needs sequence_parallel for overlap_tp"
     if job.pp > 1:
@@ -139,7 +139,7 @@ def _training(job: Job) -> Iterator[Option]:
 def _parallelism(job: Job) -> Iterator[Option]:
     yield "--parallelism.data_parallel_replicate_degree", job.dp * job.cp // _shards(job)
     yield "--parallelism.data_parallel_shard_degree", _shards(job) // job.cp
-    yield "--parallelism.fsdp_reshard_after_forward", "always" if job.zero == 3 else "never"
+    yield "--parallelism.fsdp_reshard_after_forward", "default" if job.zero == 3 else "never"
     yield "--parallelism.tensor_parallel_degree", job.tp
     yield _switch("parallelism", "enable_sequence_parallel", job.sequence_parallel)
     yield "--parallelism.context_parallel_degree", job.cp
