@@ -122,9 +122,10 @@ def local_attention(cut: int, module: Any, *tensors: Any, scaling: float, **_: o
     from torch.nn.functional import scaled_dot_product_attention
 
     mesh = tensors[0].device_mesh
-    blocks = [x.redistribute(mesh, [Shard(cut)]).to_local() for x in tensors[:3]]
+    by_position = (x.transpose(1, 2).contiguous().redistribute(mesh, [Shard(cut)]) for x in tensors[:3])
+    blocks = [x.to_local().transpose(1, 2) for x in by_position]
     out = scaled_dot_product_attention(*blocks, is_causal=True, scale=scaling, enable_gqa=True)
-    return DTensor.from_local(out.transpose(1, 2).contiguous(), mesh, [Shard(2 * cut)]), None
+    return DTensor.from_local(out.transpose(1, 2).contiguous(), mesh, [Shard(cut)]), None
 
 
 def with_dtensor(model: Any, tokens: Any, layout: str, mesh: Any) -> Callable[[], float]:
@@ -141,7 +142,7 @@ def with_dtensor(model: Any, tokens: Any, layout: str, mesh: Any) -> Callable[[]
         owner, _, own = name.rpartition(".")
         setattr(model.get_submodule(owner), own, torch.nn.Parameter(placed(weight, cut_dim(layout, name))))
     ids = placed(tokens, 0 if layout == "FSDP" else None)
-    AttentionInterface.register("local", partial(local_attention, int(layout != "FSDP")))
+    AttentionInterface.register("local", partial(local_attention, 0 if layout == "FSDP" else 2))
     model.set_attn_implementation("local")
     return training(model, ids, lambda loss: loss.full_tensor(), implicit_replication)
 

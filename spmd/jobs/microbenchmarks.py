@@ -40,7 +40,12 @@ _AT_FACE_VALUE: dict[str, Any] = {
     **dict.fromkeys(["matmul_efficiency", "memory_efficiency", "attention_efficiency"], 1),
 }
 """Where the fit starts. Measured rates are achieved ones, so nothing is taken off them."""
-_LINKS_AT_FACE_VALUE = {"link_efficiency": 1, "switch_reduces": False, "latency": 0, "bandwidth": 1e12}
+_LINKS_AT_FACE_VALUE: dict[str, Any] = {
+    "link_efficiency": 1,
+    "switch_reduces": False,
+    "latency": 0,
+    "bandwidth": 1e12,
+}
 
 
 class _Probe(NamedTuple):
