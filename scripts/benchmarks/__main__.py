@@ -23,6 +23,8 @@ TOPICS = (
     "meshes",
     "training",
     "searching",
+    "estimates",
+    "job_memory",
     "torch_kernels",
     "torch_step",
     "tuning",

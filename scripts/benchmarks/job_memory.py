@@ -4,6 +4,7 @@ transformers' modules take two steps of AdamW on fake tensors and a fake process
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import spmd
@@ -23,7 +24,10 @@ JOBS: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (_SMALL | {"vocab_size": 4000}, {"dp": 16, "sequence": 8192, "micro_batch": 2, "recompute": "full"}),
     (_SMALL | {"model_type": "qwen3", "tie_word_embeddings": True}, {"dp": 8, "sequence": 2048}),
     (_SMALL | {"model_type": "phi3", "pad_token_id": 0}, {"dp": 8, "sequence": 4096}),
-    (_SMALL | {"model_type": "gemma2", "sliding_window": 8192}, {"dp": 8, "sequence": 2048, "attention": "plain"}),
+    (
+        _SMALL | {"model_type": "gemma2", "sliding_window": 8192},
+        {"dp": 8, "sequence": 2048, "attention": "plain"},
+    ),
     ({"model_type": "gpt2", "attn_pdrop": 0}, {"dp": 4, "sequence": 1024, "micro_batch": 8}),
 ]
 
@@ -47,14 +51,17 @@ def tracked_peak(job: dict[str, Any]) -> int:
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    # Under its own name it would get a mask, since fake tensors cannot show that none is needed.
+    AttentionInterface.register("causal", sdpa_attention_forward)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job["dp"])
     mesh = dist.device_mesh.init_device_mesh("cpu", (job["dp"],))
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32 if job["gradient_dtype"] == "f32" else None)
     config = AutoConfig.for_model(**job["model"], use_cache=False)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        attention = "eager" if job["attention"] == "plain" else "sdpa"
+        attention = "eager" if job["attention"] == "plain" else "causal"
         model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
         if job["recompute"] == "full":
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -62,9 +69,9 @@ def tracked_peak(job: dict[str, Any]) -> int:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
         tokens = torch.zeros((job["micro_batch"], job["sequence"]), dtype=torch.long)
-        with (tracker := FSDPMemTracker(model, optimizer)):
-            for _ in range(2):
-                tracker.reset_mod_stats()
+        tracker = FSDPMemTracker(model, optimizer)
+        for context in (nullcontext(), tracker):  # the first step makes DTensor infer on whole tensors
+            with context:
                 model(tokens, labels=tokens).loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()

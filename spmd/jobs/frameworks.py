@@ -16,6 +16,8 @@ class Framework(NamedTuple):
     """Whether the cross-entropy is one kernel on 16-bit logits, if the norms are fused too."""
     wide_softmax: bool = False
     """Whether plain attention takes its softmax in float32."""
+    spelled_gelu: bool = False
+    """Whether GPT-2's activation is its formula, op by op."""
     gathers_logits: bool = False
     """Whether each tensor-parallel rank takes the loss of the whole logits, which its caller still holds."""
     gradient_buffer: bool = False
@@ -61,7 +63,11 @@ FRAMEWORKS: dict[str | None, Framework] = {
     ),
     "torchtitan": Framework(selective="alternate_matmuls", pipelines_stay_gathered=True, sends_overlap=True),
     "transformers": Framework(
-        replays_whole_layers=False, root_unit=True, fused_optimizer=False, wide_softmax=True
+        replays_whole_layers=False,
+        root_unit=True,
+        fused_optimizer=False,
+        wide_softmax=True,
+        spelled_gelu=True,
     ),
 }
 

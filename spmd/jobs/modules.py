@@ -1,6 +1,7 @@
 """The modules of a transformer, each spelled as the kernels that a job's software launches for it."""
 
 from functools import partial
+from math import pi, sqrt
 
 import numpy as np
 
@@ -29,8 +30,12 @@ class Modules(Linears):
 
     def activation(self, x: Tensor, *factors: Tensor) -> Tensor:
         """The activation of x, times the factors."""
-        fn = partial(activate, self.job.architecture.activation)
-        return one_kernel(fn, x, *factors) if self.framework.fused_kernels else fn(x, *factors)
+        kind = self.job.architecture.activation
+        if self.framework.fused_kernels:
+            return one_kernel(partial(activate, kind), x, *factors)
+        if self.framework.spelled_gelu and kind == "gelu_tanh" and not factors:
+            return 0.5 * x * (1 + np.tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))
+        return activate(kind, x, *factors)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Turns the two halves of each head against each other."""
