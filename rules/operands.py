@@ -14,6 +14,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.spec import TensorSpec, replicated
 
 from .declaration import Op
+from .torch_arrays import host_array
 
 if TYPE_CHECKING:
     from .protocols import Shaped
@@ -37,7 +38,7 @@ def read_operands(op: Op, args: Sequence[object]) -> list[Any]:
     for index, arg in enumerate(flat):
         if arg is not None and not _is_described(arg) and not (op.promotes and is_number(arg)):
             try:
-                flat[index] = as_array(arg)
+                flat[index] = host_array(arg)
             except SpmdError as error:
                 raise SpmdError(f"{op.name}, input {index}: {error}") from None
     if op.promotes and any(map(is_number, flat)):

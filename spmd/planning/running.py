@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -13,16 +12,13 @@ from spmd.ir.program import Program
 from spmd.ir.values import Arg, Literal, ShapeOf, Var, blank
 from spmd.mesh.dtypes import Array
 from spmd.mesh.errors import SpmdError
-from spmd.mesh.process_mesh import ProcessMesh
-from spmd.mesh.resharding import plan_reshard
 from spmd.mesh.spec import TensorSpec
 from spmd.rules.calls import Call, bind
 from spmd.rules.declaration import wants_context
 from spmd.runtime import fingerprints
 from spmd.runtime.accumulation import accumulate, stack, take
 from spmd.runtime.backends import active
-from spmd.runtime.dist_tensor import DistTensor, distribute, fingerprint_of, laid_out, run_strategy
-from spmd.runtime.execution import ShardedCall
+from spmd.runtime.dist_tensor import DistTensor, fingerprint_of, laid_out, run_strategy
 from spmd.runtime.microbatches import Microbatch, MicrobatchCall
 from spmd.runtime.moving import start_step
 from spmd.tensor.scopes import Scope
@@ -31,7 +27,7 @@ from spmd.transport.base import Blocks, Pending, done
 from spmd.transport.traffic import agreed
 from spmd.transport.transport import current
 
-from .prepared import Move, ReadyOp, prepared
+from .prepared import Move, ReadyOp, on_mesh, prepared
 from .unknown_dims import has_unknown_dims, refuse_stretching, run_at_size
 
 Operands: TypeAlias = Sequence[DistTensor | Array | None]
@@ -64,7 +60,7 @@ def place_sources(
     given, meshes = iter(inputs), executable.settings.submeshes
     values = [source.data if isinstance(source, Constant) else next(given) for source in program.sources]
     return [
-        laid_out(values[number], _on(meshes[submesh], var.spec.with_shape(values[number].shape)))
+        laid_out(values[number], on_mesh(meshes[submesh], var.spec.with_shape(values[number].shape)))
         for number, submesh, var in executable.params
     ]
 
@@ -88,17 +84,13 @@ def run_executable(
         machine.drain()
     outputs = [
         DistTensor(
-            _on(spec.process_mesh, own[0].spec), _joined(own), fingerprints.of_result(run, given, index)
+            on_mesh(spec.process_mesh, own[0].spec), _joined(own), fingerprints.of_result(run, given, index)
         )
         for index, (own, spec) in enumerate(
             zip(copies.values(), executable.specs(executable.results), strict=True)
         )
     ]
     return Outcome(outputs, machine.peak)
-
-
-def _on(mesh: ProcessMesh, spec: TensorSpec) -> TensorSpec:
-    return spec.with_layout(spec.layout, mesh)
 
 
 def _joined(copies: Sequence[DistTensor]) -> Blocks:
@@ -186,10 +178,13 @@ class _Machine:
 
     def _start(self, start: Start, var: Arg) -> DistTensor:
         source = self.buffer(var)
-        key = start, source.spec
-        if key not in self._prepared.moves:
-            self._prepared.moves[key] = self._move(start, source.spec)
-        (steps, spec), pending = self._prepared.moves[key], done(source.blocks)
+        key, moves = (start, source.spec), self._prepared.moves
+        if key not in moves:
+            mesh = (
+                self._mesh if start.receiver is None else self._executable.settings.submeshes[start.receiver]
+            )
+            moves[key] = Move.of(start, source.spec, mesh)
+        (steps, spec), pending = moves[key], done(source.blocks)
         for step in steps:
             pending = start_step(step, pending())
         target = DistTensor(spec, {}, self._fingerprint)
@@ -197,14 +192,6 @@ class _Machine:
         if self._observer and start.receiver is None:
             self._hold(_room(spec, source))
         return target
-
-    def _move(self, start: Start, source: TensorSpec) -> Move:
-        mesh = self._mesh if start.receiver is None else self._executable.settings.submeshes[start.receiver]
-        target, step = _on(mesh, start.target.spec), start.step
-        if start.receiver is not None or None in target.shape:  # the best way there depends on the size
-            target = target.with_shape(source.shape)
-            return Move(tuple(plan_reshard(source, target).steps), target)
-        return Move((replace(step, src=_on(mesh, step.src), dst=_on(mesh, step.dst)),), target)
 
     def _wait(self, source_var: Arg, target_var: Arg) -> None:
         source, (start, scope, target) = self.buffer(source_var), self._started.pop(target_var)
@@ -261,32 +248,21 @@ class _Machine:
     ) -> ReadyOp | None:
         """None for an op that draws random numbers or has unknown dims, which is bound anew in each run."""
         placed = node.microbatched and (instruction.strategy.spread or wants_context(node.call.op.kernel))
-        key, ops = (instruction, self._mesh, placed and self._microbatch.number), self._prepared.ops
+        literals = [
+            arg for arg in occurrence.args if type(arg) is Literal
+        ]  # a body's differ between its uses
+        key, ops = (
+            (instruction, self._mesh, placed and self._microbatch.number, *literals),
+            self._prepared.ops,
+        )
         if key not in ops:
             fixed = node.seed is None and not has_unknown_dims(node.call)
             ops[key] = (
-                self._make_ready(instruction, self._bound(node, occurrence), occurrence) if fixed else None
+                ReadyOp.of(instruction, occurrence.args, self._bound(node, occurrence), self._mesh)
+                if fixed
+                else None
             )
         return ops[key]
-
-    def _make_ready(
-        self, instruction: Compute, call: Call, occurrence: Occurrence[Instruction]
-    ) -> ReadyOp | None:
-        ready = ReadyOp(ShardedCall(call, self._mesh, instruction.strategy), [None] * len(call.inputs), [])
-        for index, (arg, layout) in enumerate(
-            zip(instruction.args, instruction.strategy.inputs, strict=False)
-        ):
-            if arg is None or layout is None or index in call.signature.shape_only:
-                continue
-            if isinstance(arg, Literal):
-                ready.known[index] = distribute(arg.array, arg.spec.with_layout(layout, self._mesh)).blocks
-            elif (
-                isinstance(arg, Var) and isinstance(occurrence.args[index], Var) and arg.spec.layout == layout
-            ):
-                ready.read.append(index)
-            else:
-                return None
-        return ready
 
     def _operands(self, occurrence: Occurrence[Instruction]) -> Operands:
         return [self._operand(arg) for arg in occurrence.args]

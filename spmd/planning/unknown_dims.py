@@ -12,6 +12,8 @@ from spmd.rules.strategies import build
 from spmd.runtime.dist_tensor import DistTensor, laid_out, run_strategy
 from spmd.tensor.dispatch import apply
 
+from .prepared import on_mesh
+
 
 def has_unknown_dims(call: Call) -> bool:
     return any(spec and None in spec.shape for spec in call.inputs + call.outputs)
@@ -31,7 +33,7 @@ def run_at_size(
     else:
         outputs = apply(call.op, operands, call.attrs)
         results = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    specs = [var.spec.with_layout(var.spec.layout, mesh) for var in instruction.results]
+    specs = [on_mesh(mesh, var.spec) for var in instruction.results]
     for result, spec in zip(results, specs, strict=True):
         if not fits(result.shape, spec.shape):
             raise SpmdError(

@@ -11,6 +11,7 @@ from tiny_llama import Llama, data
 
 import spmd
 from spmd.cli import run
+from spmd.ir.graph import Invoke
 from spmd.runtime.backends import Backend, using
 from spmd.tensor import trees
 
@@ -144,3 +145,15 @@ def test_a_tensor_that_dtensor_cannot_hold_is_refused_by_name():
         spmd.to_dtensor({"w": tensor})
     with pytest.raises(spmd.SpmdError, match="start the job with torchrun"):
         spmd.to_dtensor(spmd.shard_tensor(np.ones(4), spmd.ProcessMesh.of(x=1)))
+
+
+def test_each_use_of_a_layer_gets_its_own_numbers_in_every_run():
+    def layers(x, *weights):
+        for depth, w in enumerate(weights):
+            x = np.tanh(x @ w) / (depth + 2.0) + x
+        return x
+
+    plan = spmd.plan(layers, spec("f64[4@dp,4]", dp=2), *[spec("f64[4,4]", dp=2)] * 80)
+    assert any(isinstance(step, Invoke) for step in plan.executable.graph.steps)
+    for arrays in np.random.default_rng(0).normal(size=(2, 81, 4, 4)):
+        assert np.allclose(plan.run(*arrays).numpy(), layers(*arrays))

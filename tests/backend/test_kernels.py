@@ -17,7 +17,7 @@ pytestmark = pytest.mark.torch
 
 THROUGH_NUMPY = {
     *["cholesky", "det", "eigh", "full_qr", "full_svd", "inv", "qr", "slogdet", "solve", "svd"],
-    *["fft", "irfft", "rfft", "bernoulli", "poisson", "searchsorted", "unique_all", "cumprod"],
+    *["bernoulli", "poisson", "unique_all"],
     *["cbrt", "heaviside", "polygamma", "label_smooth", "pool2d_double_grad"],
     *["celu", "hardshrink", "softshrink", "stanh", "tanh_shrink", "thresholded_relu"],
 }
@@ -124,7 +124,6 @@ def test_an_op_without_a_kernel_says_once_that_it_goes_through_numpy():
         ]
     assert [str(each.message) for each in said if each.category is ThroughNumpy] == [
         "cbrt has no torch kernel, so it runs through numpy",
-        "cast has no torch kernel for uint32, so it runs through numpy",
         "add has no torch kernel for uint32, so it runs through numpy",
     ]
     assert all(isinstance(result.blocks[0], torch.Tensor) for result in results)
@@ -173,3 +172,9 @@ def test_bad_values_are_refused_in_numpys_words(name, arrays, attrs):
     with pytest.raises(spmd.SpmdError) as sharded:
         function(*(spmd.shard_tensor(x, spmd.ProcessMesh.of(x=2)) for x in arrays), **attrs)
     assert str(sharded.value) == str(plain.value)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float16"])
+def test_a_cast_overflows_as_numpys_does(dtype):
+    array = np.array([1e6, -1e6, 460, 464, 470, np.inf, np.nan, 1e-9], "float32")
+    assert spmd.check("cast", spmd.shard_tensor(array, spmd.ProcessMesh.of(x=2)), dtype=dtype).ok

@@ -77,7 +77,7 @@ class TorchBackend(Backend):
     def combine(self, kind: str, parts: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         dtype, function = parts[0].dtype, _REDUCTIONS[kind]
         out = self.empty(parts[0].shape, dtype) if out is None else out
-        if dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch only stores these
+        if dtype in (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn):  # it lacks, or saturates
             return out.copy_(self.adopt(NUMPY.combine(kind, to_numpy(parts))))
         if len(parts) == 2 and kind != "avg" and dtype.itemsize > 1:
             return function(*parts, out=out)

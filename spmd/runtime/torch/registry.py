@@ -35,8 +35,8 @@ class TorchKernel(NamedTuple):
 
     def refused(self, call: Call) -> object:
         """What it does not take of this call, if anything."""
-        dtypes = [spec.dtype for spec in (*call.inputs, *call.outputs) if spec and self.takes != "any"]
-        for dtype in dtypes:
+        inputs = [self.casts(call)] if self.casts else [spec.dtype for spec in call.inputs if spec]
+        for dtype in [*inputs, *(spec.dtype for spec in call.outputs)] if self.takes != "any" else ():
             storage_only = is_float8(dtype) or (dtype.kind == "u" and dtype.itemsize > 1)
             if storage_only or (is_complex(dtype) and self.takes != "complex"):
                 return dtype

@@ -193,8 +193,10 @@ def unchanged(x: Tensor) -> Tensor:
     return x
 
 
-@kernel("cast", takes="complex")
+@kernel("cast", takes="any")
 def cast(x: Tensor, *, dtype: torch.dtype) -> Tensor:
+    if dtype is torch.float8_e4m3fn:  # torch saturates where numpy overflows to NaN
+        x = x.float().masked_fill(x.float().abs() > 464, torch.nan)
     return x.to(dtype)
 
 

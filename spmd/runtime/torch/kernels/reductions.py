@@ -1,4 +1,4 @@
-"""Reductions, reduce_as, the vector norms, and their gradients."""
+"""Reductions, reduce_as, the vector norms and counts, with their gradients."""
 
 from collections.abc import Sequence
 from math import inf
@@ -11,7 +11,7 @@ from spmd.rules.block_context import AllReduce, BlockContext, Stages
 from spmd.rules.ops.counting import require_bins
 from spmd.rules.ops.reductions import Axis, reduced_axes, reduced_count
 
-from ..registry import kernel, result_dtype
+from ..registry import common_dtype, kernel, result_dtype
 from ..tensors import extreme, numpy_dtype, span, summed, wide, wide_dtype
 
 
@@ -131,3 +131,12 @@ def bincount(x: Tensor, weights: Tensor | None, *, length: int | None, dtype: to
         require_bins(low, top, length)
     counts = x.new_zeros(top + bool(x.numel()) if length is None else length, dtype=dtype)
     return counts.index_add_(0, bins, torch.ones_like(bins) if weights is None else weights.to(dtype))
+
+
+@kernel("searchsorted", casts=common_dtype)
+def searchsorted(edges: Tensor, x: Tensor, *, right: bool) -> Tensor:
+    """NaN comes last, where torch's search would lose its way."""
+    edges, x = (each.int() if each.dtype is torch.bool else wide(each).contiguous() for each in (edges, x))
+    numbers = (~edges.isnan()).sum()
+    found = torch.searchsorted(edges.nan_to_num(inf, inf, -inf), x, right=right).minimum(numbers)
+    return torch.where(x.isnan(), len(edges) if right else numbers, found)

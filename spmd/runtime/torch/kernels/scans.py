@@ -1,4 +1,4 @@
-"""Ops along one axis: topk, argsort, cummax, cummin, cumsum, argmax and argmin, with their gradients."""
+"""Ops along one axis: topk, argsort, cummax, cummin, cumsum, cumprod, argmax and argmin, with gradients."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -163,6 +163,11 @@ def cumsum(
     if len(earlier):
         sums = sums + earlier.sum(0, dtype=sums.dtype).unsqueeze(-1)
     return _from_last(sums.flip(-1) if reverse else sums, axis, context.outputs[0].shape)
+
+
+@kernel("cumprod", casts=result_dtype)
+def cumprod(x: Tensor, *, axis: int) -> Tensor:
+    return wide(x).cumprod(axis)
 
 
 def _in_whole(local: Tensor, block: Region, axis: int | None) -> Tensor:
