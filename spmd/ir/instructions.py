@@ -134,7 +134,7 @@ class Executable:
     fragments: tuple[Fragment, ...]
     """In the order in which they would run for a single micro-batch."""
     results: tuple[Binding, ...]
-    order: tuple[Task, ...] = ()
+    order: Sequence[Task] = ()
 
     @cached_property
     def graph(self) -> Graph[Instruction]:

@@ -66,7 +66,7 @@ class Estimate(Drawable):
     @property
     def memory(self) -> dict[Kind, int]:
         """`peak_memory` by kind: weights, gradients, optimizer, activations and buffers."""
-        return dict(self.plan.memory or {})
+        return dict(self.plan.memory)
 
     @property
     def overheads(self) -> dict[str, int]:

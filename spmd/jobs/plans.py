@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import islice
 
 from spmd.cost.kinds import buffer_kinds
+from spmd.cost.memory import Memory
+from spmd.cost.peak import memory_by_kind
 from spmd.cost.pricing import Prices
 from spmd.cost.sources import Kind
 from spmd.ir.instructions import Executable
@@ -16,6 +18,7 @@ from spmd.ir.values import Var
 from spmd.planning.blocks import plan_blocks
 from spmd.planning.plans import Plan, Reference
 from spmd.planning.settings import configured
+from spmd.planning.steady_state import extrapolated, shortened
 
 from .division import layers_per_stage, require_workable
 from .frameworks import framework_of, software_of
@@ -54,6 +57,7 @@ class JobPlan(Plan):
         mesh, along = executable.settings.mesh, executable.settings.along
         assert mesh
         self._adopt(executable, Prices(mesh, job.hardware, along, software_of(job)))
+        self._short = shortened(executable)
 
     @cached_property
     def reference(self) -> Reference:  # type: ignore[override]
@@ -66,8 +70,22 @@ class JobPlan(Plan):
         return replace(self.reference.program, settings=self.executable.settings)
 
     @cached_property
+    def nominal_time(self) -> float:
+        if self._short is self.executable:
+            return self._timeline.duration
+        return extrapolated(self._short, self._job.microbatches, self._prices)
+
+    @cached_property
     def peak_memory(self) -> int:
-        return self._memory.peak
+        return self._short_memory.peak
+
+    @cached_property
+    def memory(self) -> dict[Kind, int]:
+        return memory_by_kind(self._short, self._short_memory, self._kinds)
+
+    @cached_property
+    def _short_memory(self) -> Memory:
+        return self._memory if self._short is self.executable else Memory(self._short)
 
     @cached_property
     def _kinds(self) -> Mapping[Var, Kind]:

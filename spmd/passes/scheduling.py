@@ -1,9 +1,11 @@
 """The order of tasks: on each sub-mesh by the schedule, and then the one order that all processes walk."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, chain, pairwise, product, zip_longest
+from typing import Any
 
 from spmd.ir.instructions import Executable
 from spmd.ir.settings import Settings
@@ -14,10 +16,28 @@ def schedule_tasks(executable: Executable) -> Executable:
     """A program without a backward pass has only the forward tasks."""
     settings = executable.settings
     phases = {fragment.part.phase for fragment in executable.fragments if fragment.part.looped}
-    if not phases:
-        return executable
-    order = [task for task in in_lockstep(_orders(settings), settings.stages) if task.phase in phases]
-    return replace(executable, order=tuple(order))
+    return replace(executable, order=_Order(settings, phases)) if phases else executable
+
+
+class _Order(Sequence[Task]):
+    """It is worked out when it is first read."""
+
+    def __init__(self, settings: Settings, phases: Collection[TaskPhase]) -> None:
+        self._settings, self._phases = settings, phases
+
+    @cached_property
+    def _tasks(self) -> tuple[Task, ...]:
+        tasks = in_lockstep(_orders(self._settings), self._settings.stages)
+        return tuple([task for task in tasks if task.phase in self._phases])
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self._tasks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._tasks[index]
+
+    def __len__(self) -> int:
+        return len(self._tasks)
 
 
 def in_flight(settings: Settings) -> list[float]:

@@ -11,6 +11,7 @@ import spmd
 from spmd.checking.job_checks import check_job, shrunk
 from spmd.jobs.division import faults, layers_per_stage
 from spmd.jobs.job import KEYS, read_job
+from spmd.planning import steady_state
 
 LLAMA = {"model": ROOT / "examples/configs/llama-3-8b.json", "sequence": 8192, "global_batch": 16}
 GIB = 2**30
@@ -70,6 +71,29 @@ def test_advice_is_priced_and_helps(job):
         changed = spmd.estimate(**found.job | change.keys)
         assert changed.fits and changed.step_time == change.step_time
         assert changed.step_time < found.step_time or not found.fits
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"pp": 3},
+        {"pp": 3, "chunks": 2},
+        {"pp": 4, "schedule": "zero_bubble"},
+        {"pp": 2, "schedule": "gpipe"},
+    ],
+    ids=str,
+)
+def test_a_long_loop_is_priced_as_if_every_task_were_followed(layout, monkeypatch):
+    job = LLAMA | {"global_batch": 101} | layout
+    followed = spmd.estimate(**job)
+    monkeypatch.setattr(steady_state, "MANY", 0)
+    steady = spmd.estimate(**job)
+    assert (steady_state.shortened(steady.plan.executable) is steady.plan.executable) == (
+        "gpipe" in str(layout)
+    )
+    assert steady.step_time == steady.plan.time == pytest.approx(followed.step_time, rel=1e-3)
+    assert steady.memory == followed.memory
 
 
 def test_switches_default_to_the_frameworks():
