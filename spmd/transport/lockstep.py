@@ -62,6 +62,11 @@ class LockstepTransport(Transport, ABC):
         """Let a process that has not connected end without doing so, if the library allows that."""
         return False
 
+    @staticmethod
+    def release() -> None:
+        """Let go of the library, as the process's last act."""
+        return None
+
     @abstractmethod
     def _connect(self, env: LaunchEnv) -> tuple[int, int]:
         """Wait for all processes. Return their number, and this one's index."""

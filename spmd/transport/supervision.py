@@ -84,6 +84,7 @@ def _leave(env: LaunchEnv) -> None:
             _abandon(env, ending)
         if not library.closed() and not library.excuse(env, ending):
             current().leave(ending)
+        library.release()
     except SpmdError:  # there is no job to leave, which the calls that needed one have said
         pass
     except KeyboardInterrupt:

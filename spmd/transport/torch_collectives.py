@@ -18,7 +18,7 @@ from spmd.mesh.blocks import cut
 from spmd.mesh.errors import SpmdError
 
 from .base import Blocks, Groups, Pending, Piece, giving
-from .torchrun import PATIENCE, TorchTransport, talking
+from .torchrun import TorchTransport, talking
 from .traffic import Message
 from .transport import current
 
@@ -58,10 +58,10 @@ class _Team(NamedTuple):
 
     rank: int
     ranks: list[int]
-    """In the order of their processes, which is the order within `group`."""
+    """In the order of their processes, which is the order within a process group."""
     places: list[int]
     """For each of those, its index in the group as it was given."""
-    group: dist.ProcessGroup
+    processes: tuple[int, ...]
 
 
 class Collectives:
@@ -69,7 +69,6 @@ class Collectives:
 
     def __init__(self, transport: TorchTransport, device: torch.device) -> None:
         self._transport, self._device = transport, device
-        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self._known: dict[tuple[tuple[int, ...], ...], list[_Team] | None] = {}
         if device.type == "cuda":
             gpus = transport.gather(str(torch.cuda.get_device_properties(device).uuid))
@@ -77,9 +76,8 @@ class Collectives:
                 raise SpmdError(
                     "NCCL needs a GPU for each process; start fewer, as any mesh runs on any number"
                 )
-        self._everyone = self._group(tuple(range(transport.size)))
         with talking():  # NCCL connects in a group's first call, and sends must not be that
-            dist.all_reduce(torch.zeros(1, device=device), group=self._everyone)
+            dist.all_reduce(torch.zeros(1, device=device), group=self._group(transport.everyone))
 
     def post(self, messages: Iterable[Message], kind: str, groups: Groups) -> Pending[None]:
         teams = self._teams(groups) if kind in ("all_gather", "all_to_all") else None
@@ -112,7 +110,7 @@ class Collectives:
             if out.numel():
                 wire = _encoded(kind, out.view(-1))
                 with talking():
-                    work = dist.all_reduce(wire, _operation(kind), team.group, async_op=True)
+                    work = dist.all_reduce(wire, _operation(kind), self._group(team.processes), async_op=True)
                 pending += [_waiting([work], wire), partial(_decode, kind, wire, out, len(team.ranks))]
         return giving(outs, *pending)
 
@@ -129,7 +127,7 @@ class Collectives:
             wire = out.view(-1).view(source.dtype)
             with talking():
                 work = getattr(dist, _REDUCE_SCATTER)(
-                    wire, source, _operation(kind), team.group, async_op=True
+                    wire, source, _operation(kind), self._group(team.processes), async_op=True
                 )
             pending += [_waiting([work], source), partial(_decode, kind, wire, out, len(pieces))]
         return giving(None, *pending)
@@ -146,7 +144,7 @@ class Collectives:
         source, direct = _as_bytes(block), _joined(outs)
         landing = self._buffer(len(outs) * len(source)) if direct is None else direct.view(torch.uint8)
         with talking():
-            work = getattr(dist, _ALL_GATHER)(landing, source, team.group, async_op=True)
+            work = getattr(dist, _ALL_GATHER)(landing, source, self._group(team.processes), async_op=True)
         unpacking = [] if direct is not None else [partial(_unpack, landing, outs, [len(source)] * len(outs))]
         return giving(None, _waiting([work], source), *unpacking)
 
@@ -164,22 +162,23 @@ class Collectives:
             if piece is not None:
                 _shaped(part, piece).copy_(piece)
         with talking():
-            work = dist.all_to_all_single(landing, source, expected, sent, team.group, async_op=True)
+            work = dist.all_to_all_single(
+                landing, source, expected, sent, self._group(team.processes), async_op=True
+            )
         return giving(None, _waiting([work], source), partial(_unpack, landing, outs, expected))
 
     def _point_to_point(self, messages: Sequence[Message]) -> Pending[None]:
         """Between two processes, sends meet receives in the order of the messages."""
         transfers, unpacking, process_of = [], [], self._transport.process_of
+        everyone = self._group(self._transport.everyone)
         for sender, receiver, data, out in messages:
             if out is None:
-                transfers.append(
-                    dist.P2POp(dist.isend, _as_bytes(data), process_of(receiver), self._everyone)
-                )
+                transfers.append(dist.P2POp(dist.isend, _as_bytes(data), process_of(receiver), everyone))
             elif data is not None:
                 out.copy_(data)
             else:
                 landing = _as_bytes(out) if out.is_contiguous() else self._buffer(out.nbytes)
-                transfers.append(dist.P2POp(dist.irecv, landing, process_of(sender), self._everyone))
+                transfers.append(dist.P2POp(dist.irecv, landing, process_of(sender), everyone))
                 if not out.is_contiguous():
                     unpacking.append(partial(_unpack, landing, [out], [out.nbytes]))
         with talking():
@@ -194,21 +193,15 @@ class Collectives:
             apart = all(1 < len(group) == len(set(map(transport.process_of, group))) for group in groups)
             for group in groups if apart else ():
                 ranks = sorted(group, key=transport.process_of)
-                made, places = (
-                    self._group(tuple(map(transport.process_of, ranks))),
-                    list(map(group.index, ranks)),
-                )
-                teams += [_Team(rank, ranks, places, made) for rank in ranks if transport.holds(rank)]
+                processes = tuple(map(transport.process_of, ranks))
+                self._group(processes)
+                places = list(map(group.index, ranks))
+                teams += [_Team(rank, ranks, places, processes) for rank in ranks if transport.holds(rank)]
             self._known[key] = teams if apart else None
         return self._known[key]
 
     def _group(self, processes: tuple[int, ...]) -> dist.ProcessGroup:
-        """Processes outside it must make this call too."""
-        if processes not in self._groups:
-            library = "nccl" if self._device.type == "cuda" else "gloo"
-            with talking():
-                self._groups[processes] = dist.new_group(list(processes), PATIENCE, library)
-        return self._groups[processes]
+        return self._transport.group(self._device.type, processes)
 
     def _buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)

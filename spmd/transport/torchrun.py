@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from math import inf
 from typing import NoReturn
 
 import torch
@@ -14,14 +15,17 @@ from spmd.mesh.errors import SpmdError
 
 from .agreement import Account, Ending
 from .base import Parcel
-from .exits import quit_now
+from .exits import announce, quit_now
 from .launch_env import LaunchEnv
 from .lockstep import LockstepTransport
 
-PATIENCE = timedelta(days=7)
+_PATIENCE = timedelta(days=7)
 """How long a process waits for others that are alive. One that has died is noticed at once."""
+_REMINDER_SECONDS = 60
 _HERE = b"here"
 
+_groups: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
+"""The only lasting references to them."""
 _in_flight: list[object] = []
 """Not empty after an exception has broken off a transfer: the processes are then out of step for good."""
 
@@ -31,6 +35,7 @@ class TorchTransport(LockstepTransport):
 
     _world: dist.ProcessGroup | None = None
     """The default group at the time of connecting."""
+    _started_it = False
 
     def __init__(self, env: LaunchEnv) -> None:
         self._received: int | None = None
@@ -57,10 +62,22 @@ class TorchTransport(LockstepTransport):
             _roll(env).set(str(env.process), ending.words)
         return True
 
-    def leave(self, ending: Ending) -> None:
-        super().leave(ending)
-        if self._started_it and not self.closed():
-            dist.destroy_process_group()
+    @staticmethod
+    def release() -> None:
+        """Dropping a group joins its threads. One that frees a tensor while Python shuts down aborts it."""
+        if _groups and not TorchTransport.closed():
+            for group in [None] if TorchTransport._started_it else _groups.values():
+                dist.destroy_process_group(group)
+        _groups.clear()
+        TorchTransport._world = None
+
+    def group(self, purpose: str, processes: tuple[int, ...]) -> dist.ProcessGroup:
+        """For "meetings", or for tensors on "cpu" or "cuda". All processes must make the first call."""
+        if (purpose, processes) not in _groups:
+            library = "nccl" if purpose == "cuda" else "gloo"
+            with talking():
+                _groups[purpose, processes] = dist.new_group(list(processes), _PATIENCE, library)
+        return _groups[purpose, processes]
 
     def swap(self, sends: Sequence[Parcel], receives: Sequence[Parcel], count: int = 0) -> int:
         with self._turns.take():
@@ -94,28 +111,30 @@ class TorchTransport(LockstepTransport):
 
     def _connect(self, env: LaunchEnv) -> tuple[int, int]:
         self._roll = _answer_roll_call(env)
-        self._started_it = not dist.is_initialized()
-        if self._started_it:
+        if not dist.is_initialized():
+            TorchTransport._started_it = True
             nccl = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.everyone = tuple(range(dist.get_world_size()))
+        self.group("meetings", self.everyone)
         TorchTransport._world = dist.group.WORLD
         return dist.get_world_size(), dist.get_rank()
 
     def _all_gather(self, *row: int) -> list[list[int]]:
-        if self.closed():
+        if self.closed() or not _groups:
             raise SpmdError("the process group is gone; call destroy_process_group after the last spmd call")
         mine = torch.tensor(row, dtype=torch.int64, device="cpu")
         table = [torch.empty_like(mine) for _ in range(self.size)]
         with talking():
-            dist.all_gather(table, mine, self._group)
+            dist.all_gather(table, mine, self.group("meetings", self.everyone))
         return list(torch.stack(table, 1).tolist())
 
     def _transfer(self, sends: Sequence[Parcel], receives: Sequence[Parcel]) -> None:
+        group = self.group("meetings", self.everyone)
         outgoing = [(process, data if data.flags.writeable else data.copy()) for process, data in sends]
         with talking():
-            works = [dist.irecv(torch.from_numpy(out), process, self._group) for process, out in receives]
-            works += [dist.isend(torch.from_numpy(data), process, self._group) for process, data in outgoing]
+            works = [dist.irecv(torch.from_numpy(out), process, group) for process, out in receives]
+            works += [dist.isend(torch.from_numpy(data), process, group) for process, data in outgoing]
             for work in works:
                 work.wait()
 
@@ -148,11 +167,15 @@ def _answer_roll_call(env: LaunchEnv) -> dist.Store:
     """Wait for all processes. torch.distributed itself would wait half an hour for one that has left."""
     roll, awaited = _roll(env), list(range(env.size or 1))
     roll.set(str(env.process), _HERE)
+    due = time.monotonic() + _REMINDER_SECONDS
     while awaited:
         for process in [process for process in awaited if roll.check([str(process)])]:
             if (words := roll.get(str(process))) != _HERE:
                 _in_flight.append(process)
                 raise SpmdError(f"process {process} {words.decode()} before its first call on a DistTensor")
             awaited.remove(process)
+        if awaited and time.monotonic() > due:
+            due = inf
+            announce(f"{env} is still waiting for process {awaited[0]}; all must make the same spmd calls")
         time.sleep(0.01 if awaited else 0)
     return roll
