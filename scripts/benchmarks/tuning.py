@@ -9,18 +9,16 @@ from spmd.jobs.tuning.tuner import BUDGET, tune_job
 
 from .measuring import ROOT, against, fresh, peak_rss, table
 
-LLAMA = {name: str(ROOT / f"examples/configs/llama-{name}.json") for name in ("3-8b", "3-70b", "3.1-405b")}
+LLAMA = {name: str(ROOT / f"examples/configs/llama-{name}.json") for name in ("3-70b", "3.1-405b")}
 JOBS: list[tuple[str, object, int, int, int, str | None, float | None]] = [
     ("Llama 70B", LLAMA["3-70b"], 64, 8192, 128, None, 15),
     ("Llama 70B", LLAMA["3-70b"], 64, 8192, 128, "megatron", 15),
     ("Llama 70B", LLAMA["3-70b"], 64, 8192, 128, "torchtitan", 15),
     ("Llama 405B", LLAMA["3.1-405b"], 16_384, 8192, 2048, None, 60),
-    ("Llama 8B", LLAMA["3-8b"], 16, 32_768, 32, "megatron", None),
     ("Mixtral 8×7B", {"model_type": "mixtral"}, 32, 4096, 64, None, None),
-    ("DeepSeek-V3", {"model_type": "deepseek_v3"}, 2048, 4096, 4096, "megatron", None),
 ]
 """A name, a model, its GPUs, sequence, batch and framework, and the seconds that the search may take."""
-MORE = 4
+MORE = 3
 
 
 def tables() -> Iterator[str]:

@@ -15,8 +15,8 @@ from .results import NEAR, NEAR_MISSES, RANKED, Tuning
 
 WORTHWHILE = 0.998
 """While there are others, a layout waits its turn unless it may take this share of the time to beat."""
-COLLECT_EVERY = 20
-"""Plans are built in a way that Python's collector overlooks, so it is called after so many estimates."""
+COLLECT_EVERY = 30
+"""Plans that are dropped hold cycles, and the collector is off. It is called after so many estimates."""
 
 
 class Search:
@@ -42,10 +42,10 @@ class Search:
         return replace(self._found, floor=float(floor))
 
     def _estimate(self, row: int) -> None:
+        if self._found.estimated and self._found.estimated % COLLECT_EVERY == 0:
+            gc.collect()
         found, mesh = estimate_job(self._candidates.layout(row)), self._rows.grid[row]
         self._found = self._found.with_estimate(found)
-        if self._found.estimated % COLLECT_EVERY == 0:
-            gc.collect()
         self._untried[row] = False
         self._time.learn(row, found.step_time)
         self._memory.learn(row, found.peak_memory + found.overheads["allocator"])
@@ -56,7 +56,7 @@ class Search:
         return np.asarray(self._untried & (self._memory.least <= self._rows.usable))
 
     def _next(self) -> int | None:
-        """First what may enter the ranking, and then what only the bounds have not ruled out."""
+        """First what may enter the ranking, and then the least unlikely of what the bounds leave open."""
         time, usable, best = self._time.hopeful, self._rows.usable, self._best.min()
         last = np.sort(self._best)[:RANKED][-1]
         to_beat = np.minimum(self._best[self._rows.grid], last) * WORTHWHILE
@@ -64,8 +64,8 @@ class Search:
         hopeful = self._memory.hopeful / usable if best < inf else fullness
         if (promising := self._open() & (hopeful <= 1) & (time < to_beat)).any():
             return _least(time, promising)
-        doubtful = fullness if best == inf else time * np.maximum(fullness, 1) ** 2
-        return _least(doubtful, self._open() & (self._time.least < best))
+        remote = fullness if best == inf else np.maximum(self._time.excess(best), self._memory.excess(usable))
+        return _least(remote, self._open() & (self._time.least < best))
 
     def _near_miss(self) -> int | None:
         """The fastest that needs a little too much, or else the leanest that would win."""

@@ -1,4 +1,4 @@
-"""The distinct blocks: the embedding, each kind of layer, and the head. Arrays end with a dim for them."""
+"""The distinct blocks: the embedding, each kind of layer, and the head."""
 
 from dataclasses import replace
 from functools import cache
@@ -15,7 +15,7 @@ from .block_bounds import Passes, Sizes, head_passes, layer_passes
 from .rates import Rates
 from .space import Grid
 
-LAYERS = np.s_[..., 1:-1]
+EMBEDDING, LAYERS, HEAD = 0, slice(1, -1), -1
 
 
 class Stages(NamedTuple):
@@ -46,21 +46,21 @@ class Blocks:
         self._passes, self.stages = cache(self._find_passes), cache(self._find_stages)
 
     def passes(self, grid: Grid) -> Array:
-        """[the fields of Passes, the grid's passes, blocks]."""
+        """[the fields of Passes, blocks, the grid's passes]."""
         job = grid.job
-        return np.stack([self._passes(tp=job.tp, cp=job.cp, ep=job.ep, **keys) for keys in grid.passes], 1)
+        return np.stack([self._passes(tp=job.tp, cp=job.cp, ep=job.ep, **keys) for keys in grid.passes], -1)
 
     def least_work(self, grid: Grid) -> float:
         """A quick bound on the time of every layout of a grid: its work, shared out evenly."""
         job, (forward, backward, *_) = grid.job, self.passes(grid)
         seconds = (
-            (forward + backward) @ self.stages(1, 1).total / [keys["micro_batch"] for keys in grid.passes]
+            self.stages(1, 1).total @ (forward + backward) / [keys["micro_batch"] for keys in grid.passes]
         )
         return float(seconds.min()) * job.global_batch / job.dp / job.pp
 
     def _find_passes(self, **keys: Any) -> Array:
         job = replace(self._job, **keys)
-        pairs = zip(self._layers, self.sizes[1:-1], strict=True)
+        pairs = zip(self._layers, self.sizes[LAYERS], strict=True)
         layers = [layer_passes(job, layer, sizes, self.rates) for layer, sizes in pairs]
         return np.array([Passes(), *layers, head_passes(job, self.rates)]).T
 
@@ -68,9 +68,9 @@ class Blocks:
         job = replace(self._job, pp=pp, chunks=chunks)
         stages = np.split(self._kinds, np.cumsum(layers_per_stage(job))[:-1])
         blocks = np.array([np.bincount(kinds, minlength=len(self.sizes)) for kinds in stages], float)
-        blocks[0, 0] = blocks[-1, -1] = 1
+        blocks[0, EMBEDDING] = blocks[-1, HEAD] = 1
         by_chunk = blocks.reshape(-1, pp, len(self.sizes))
         own, ahead = by_chunk.sum(0), by_chunk[0].cumsum(0) - by_chunk[0]
-        places = np.array([0, pp - 1 - own[LAYERS].sum(1)[::-1].argmax(), pp - 1])
-        shortest = by_chunk[LAYERS].sum(2).min(0)
+        places = np.array([0, pp - 1 - own[:, LAYERS].sum(1)[::-1].argmax(), pp - 1])
+        shortest = by_chunk[..., LAYERS].sum(2).min(0)
         return Stages(places, own[places], ahead[places], shortest[places], own.min(0), own.sum(0))

@@ -33,8 +33,15 @@ class Guesses:
 
     @property
     def hopeful(self) -> Array:
-        doubt = OPTIMISM * np.sqrt(np.maximum(self._variance, 0))
-        return np.asarray(np.maximum(self._first * np.exp(self._mean - doubt), self.least))
+        return np.asarray(np.maximum(self._first * np.exp(self._mean - OPTIMISM * self._doubt), self.least))
+
+    def excess(self, limit: Array | float) -> Array:
+        """By how many standard deviations each figure is likely to be above a limit."""
+        return np.asarray((np.log(self._first / limit) + self._mean) / self._doubt)
+
+    @property
+    def _doubt(self) -> Array:
+        return np.asarray(np.sqrt(np.maximum(self._variance, 1e-9)))
 
     def learn(self, row: int, figure: float) -> None:
         prior = self._prior(self._shares @ self._shares[row], (self._codes != self._codes[row]).sum(1))

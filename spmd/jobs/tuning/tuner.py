@@ -15,7 +15,7 @@ from .candidates import Candidates, Progress
 from .results import NEAR_MISSES, Tuning
 from .space import Space
 
-BUDGET, MAX_BUDGET = 80, 10_000
+BUDGET, MAX_BUDGET = 60, 10_000
 """Estimates for a large space."""
 SMALL = 600
 """A space of at most so many layouts has no budget."""
@@ -50,7 +50,9 @@ def tune_job(
         layouts = sum(grid.size for grid in grids)
         budget = budget or (layouts + NEAR_MISSES if layouts <= SMALL else BUDGET)
         candidates = Candidates(grids, layouts <= MAX_BUDGET, lambda done: advance(done * _BOUNDING))
-    return Search(candidates, layouts).run(budget, lambda done: advance(_BOUNDING + done * (1 - _BOUNDING)))
+        return Search(candidates, layouts).run(
+            budget, lambda done: advance(_BOUNDING + done * (1 - _BOUNDING))
+        )
 
 
 def _count(name: str, value: object, most: int) -> int:
