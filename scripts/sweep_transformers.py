@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto
 
 import spmd
 from spmd.interop.torch.audit.forks import Death, forked
+from spmd.runtime.backends import ThroughNumpy
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from tiny_transformers import assert_same_step, expected, imported_step, tiny
@@ -46,9 +47,10 @@ def verdict(name):
     try:
         step = imported_step(module, batch)
         plan = step.plan()
-        with spmd.record_traffic() as traffic:
-            assert_same_step(plan.run(step.weights, step.batch), wanted)
-        assert traffic.bytes, "nothing moves"
+        for backend in ("numpy", "torch"):
+            with spmd.backend(backend), spmd.record_traffic() as traffic:
+                assert_same_step(plan.run(step.weights, step.batch), wanted)
+            assert traffic.bytes, "nothing moves"
     except spmd.SpmdError as error:
         return "not exported" if "cannot export" in str(error) else "refused", str(error)
     except AssertionError as error:
@@ -60,6 +62,7 @@ def verdict(name):
 
 def main(patterns):
     warnings.simplefilter("ignore")
+    warnings.simplefilter("default", ThroughNumpy)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     names = [name for name in architectures() if any(fnmatchcase(name, each) for each in patterns or "*")]
     counts = Counter()

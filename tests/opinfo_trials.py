@@ -15,6 +15,9 @@ from spmd.interop.torch.audit.samples import Sample, sample_features
 from spmd.rules.torch_arrays import to_numpy
 from spmd.tensor import trees
 
+# Importing OpInfo forbids setting torch's global flags, which other tests in this process do.
+vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True
+
 INFOS = {f"{info.name}.{info.variant_test_name}".rstrip("."): info for info in op_db}
 MESH = spmd.ProcessMesh.of(x=2, y=3)
 _DTYPES = (torch.float64, torch.float32, torch.int64, torch.bool, torch.complex128)

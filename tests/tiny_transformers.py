@@ -29,9 +29,11 @@ SLOW_CHIPS = spmd.Hardware(flops=1e6, latency=0)
 """On real hardware, the best plan of a tiny model moves nothing."""
 
 _SIZES = {
-    "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input": WORDS,
+    "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input "
+    "entity_vocab_size": WORDS,
     "hidden_size d_model n_embd dim embed_dim emb_dim hidden_dim embedding_size word_embed_proj_dim "
     "pooler_hidden_size projection_dim projection_size classifier_proj_size output_hidden_size d_embed "
+    "out_hidden_size text_hidden_size num_filters codebook_dim entity_emb_size d_latents "
     "attention_hidden_size true_hidden_size intra_bottleneck_size encoder_hidden_size lru_width": WIDTH,
     "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim n_inner ffn_hidden_size d_inner dff "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
@@ -39,22 +41,29 @@ _SIZES = {
     "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads head_dim "
     "d_kv d_head kv_channels qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim sliding_window "
     "num_local_experts num_experts n_routed_experts moe_num_experts local_attention attention_window "
-    "num_conv_pos_embeddings state_size": 4,
+    "num_conv_pos_embeddings state_size mamba_n_heads mamba_num_heads mamba_d_state chunk_size "
+    "mamba_chunk_size": 4,
     "num_key_value_heads num_experts_per_tok moe_k moe_topk num_conv_pos_embedding_groups window_size": 2,
-    "first_k_dense_replace n_group topk_group n_shared_experts": 1,
-    "kv_lora_rank q_lora_rank hidden_size_per_layer_input patch_size": 8,
+    "first_k_dense_replace n_group n_groups mamba_n_groups topk_group n_shared_experts": 1,
+    "kv_lora_rank q_lora_rank hidden_size_per_layer_input patch_size mamba_d_head mamba_head_dim": 8,
     "num_mel_bins input_feat_per_channel": MELS,
     "max_position_embeddings n_positions max_target_positions": 64,
     "max_source_positions": LENGTH,
     "image_size": IMAGE,
 }
 _LAYERS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers"
+_UNSET = "head_dim num_key_value_heads n_routed_experts num_experts_per_tok n_shared_experts"
 _STAGES = {"depths": 1, "hidden_sizes": WIDTH, "num_heads": 2, "num_attention_heads": 2, "conv_dim": 8}
 """For settings that are lists, with an item for each stage."""
 _OWN = {
-    "swin": {"patch_size": 4, "depths": [2, 1], "num_heads": [2, 2], "image_size": 16},
-    "convnext": {"patch_size": 4},
-    "deepseek_v3": {"num_key_value_heads": 4},
+    "swin swinv2 donut-swin": {"patch_size": 4, "depths": [2, 1], "num_heads": [2, 2], "image_size": 16},
+    "convnext convnextv2": {"patch_size": 4},
+    "mamba2": {"head_dim": 8},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "audio-spectrogram-transformer": {"max_length": 16, "frequency_stride": 4, "time_stride": 4},
+    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320},
+    "cvt": {"embed_dim": [WIDTH] * 3, "depth": [1] * 3},
     "deberta-v2": {"relative_attention": True, "position_buckets": 4, "pos_att_type": ["p2c", "c2p"]},
 }
 
@@ -70,6 +79,9 @@ def tiny_config(kind, layers=2, **own):
     known = default.to_dict()
     sizes = {key: size for keys, size in {**_SIZES, _LAYERS: layers}.items() for key in keys.split()}
     settings = {key: size for key, size in sizes.items() if type(known.get(key)) is int}
+    settings |= {key: sizes[key] for key in _UNSET.split() if known.get(key, 0) is None}
+    if "kv_lora_rank" in known:  # latent attention shares no heads
+        settings["num_key_value_heads"] = 4
     for key, value in known.items():
         if key in _STAGES and isinstance(value, list | tuple):
             settings[key] = [_STAGES[key]] * len(value)
@@ -79,7 +91,8 @@ def tiny_config(kind, layers=2, **own):
             settings[key] = tiny_config(type(getattr(default, key)), layers)
     if default.is_encoder_decoder:
         settings["decoder_start_token_id"] = 2
-    return kind(**settings | _OWN.get(kind.model_type, {}) | own)
+    settings |= next((found for types, found in _OWN.items() if kind.model_type in types.split()), {})
+    return kind(**settings | own)
 
 
 def tiny(name, layers=2, **settings):
@@ -91,7 +104,7 @@ def tiny(name, layers=2, **settings):
     config = tiny_config(kind.config_class, layers, **settings)
     with torch.device("meta"):
         count = sum(x.numel() for x in kind(config).parameters())
-    if count > 3_000_000:
+    if count > 15_000_000:
         raise ValueError(f"{name} still has {count:,} weights")
     torch.manual_seed(0)
     module = kind(config).eval()
@@ -119,13 +132,17 @@ def _batch(module):
         size = getattr(vision, "image_size", IMAGE)
         size = size if isinstance(size, list | tuple) else (size, size)
         batch["pixel_values"] = torch.randn(BATCH, getattr(vision, "num_channels", 3), *size)
-    if main == "input_values" and "attention_mask" in takes:
+        if hasattr(config, "num_frames"):
+            batch["pixel_values"] = torch.randn(BATCH, config.num_frames, 3, *size)
+    if main == "input_values" and hasattr(config, "audio_channels"):
+        batch[main] = torch.randn(BATCH, 1, 2000)
+    elif main == "input_values" and not hasattr(config, "num_mel_bins"):
         batch |= {main: torch.randn(BATCH, 2000), "attention_mask": padding(2000)}
     elif main == "input_values":
-        batch[main] = torch.randn(BATCH, getattr(config, "max_length", 16), MELS)
+        batch[main] = torch.randn(BATCH, 16, MELS)
     elif main == "input_features":
         features = torch.randn(BATCH, 2 * LENGTH, getattr(config, "feature_projection_input_dim", MELS))
-        batch[main] = features.mT.contiguous() if config.model_type == "whisper" else features
+        batch[main] = features.mT.contiguous() if hasattr(config, "max_source_positions") else features
         batch["attention_mask"] = padding(2 * LENGTH)
     elif "input_ids" in takes:
         pad = getattr(config.get_text_config(), "pad_token_id", None) or 0
@@ -150,7 +167,8 @@ def expected(module, batch):
     """PyTorch's loss, and its gradients by name."""
     import torch
 
-    loss, weights = loss_of(module(**batch)), dict(module.named_parameters())
+    uncached = {"use_cache": False} if "use_cache" in inspect.signature(module.forward).parameters else {}
+    loss, weights = loss_of(module(**batch, **uncached)), dict(module.named_parameters())
     wanted = {name: x for name, x in weights.items() if x.requires_grad}
     gradients = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True, materialize_grads=True)
     return loss.item(), {name: g.float().numpy() for name, g in zip(wanted, gradients, strict=True)}

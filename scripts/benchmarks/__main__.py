@@ -28,6 +28,7 @@ TOPICS = (
     "torch_kernels",
     "torch_step",
     "tuning",
+    "torch_import",
 )
 
 

@@ -89,7 +89,7 @@ def with_out(net, h):
 
 def without_grad(net, h):
     with torch.no_grad():
-        scale = h.abs().amax(1, keepdim=True)
+        scale = h.float().contiguous().abs().amax(1, keepdim=True)
         with torch.enable_grad():
             again = h * 2
     h = h.clone()
@@ -104,7 +104,9 @@ def sizes_from_data(net, h):
 
 
 def branches(net, h):
-    return torch.cond(h.sum() > 0, lambda h: h.sin(), lambda h: h * 2, [h])
+    return torch.cond(h.sum() > 0, lambda h: h.sin(), lambda h: h * 2, [h]) + torch.cond(
+        h.min() > 0, lambda h: h.sqrt(), lambda h: h * 3, [h]
+    )
 
 
 def checkpointed(net, h):
@@ -137,6 +139,7 @@ BODIES = [
     without_grad,
     sizes_from_data,
     branches,
+    lambda net, h: sum(h[:0].unbind(), h),
     lambda net, h: quantize(h, 0.25) + h,
 ]
 

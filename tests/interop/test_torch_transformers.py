@@ -45,7 +45,6 @@ def test_packed_sequences_stay_apart():
     step = imported_step(module, batch | {"position_ids": torch.arange(8).repeat(4, 1)})
     batch["position_ids"] = torch.tensor([0, 1, 2, 0, 1, 2, 3, 4]).repeat(4, 1)
     found = step.plan().run(step.weights, {name: x.numpy() for name, x in batch.items()})
-    module.config.use_cache = False  # with a cache, transformers does not look for packed sequences
     assert_same_step(found, expected(module, batch))
 
 
@@ -148,7 +147,7 @@ def test_bfloat16_stays_bfloat16(name):
 
 
 def test_a_model_in_training_mode_drops_out_and_passes_its_check():
-    module, batch = tiny("BertForMaskedLM", layers=1)
+    module, batch = tiny("BartForConditionalGeneration", layers=1, attention_dropout=0.1)
     step = imported_step(module.train(), batch)
     plan = step.plan()
     assert attentions(plan)[0].attrs["dropout"] == 0.1 and "dropout" in {step.kind for step in plan.steps}

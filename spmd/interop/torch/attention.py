@@ -7,10 +7,8 @@ from functools import cache
 from .aten.attention import SWAPPED
 from .aten.shapes import RESHAPES, permutation
 from .evaluation import Constants
-from .graph import Graph, Node, Slot, leading_to, substituted
-from .masks import Masking, MaskReader
-
-_RESHAPES = RESHAPES.split()
+from .graph import Graph, Node, Slot, leading_to, made_by, substituted
+from .masks import SAME_VALUES, Masking, MaskReader
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -64,27 +62,30 @@ def _swapped(x: Slot) -> Slot:
 
 def _unrepeated(x: Slot) -> Slot:
     """The keys or values of which x has each head several times in a row, or else x."""
-    node = x.maker
-    if node is None or not node.reads or node.reads[0].dtype != x.dtype:
-        return x
-    source = node.reads[0]
-    if node.op in ("contiguous", "clone", "to", "alias"):
-        return _unrepeated(source)
-    if node.op == "repeat_interleave" and len(node.reads) == 1 and node.args["dim"] in (1, -3):
-        return source
-    if node.op == "expand" and _is_like(source, x, 1):
-        return source
-    if node.op in _RESHAPES and source.ndim == 5 and source.maker and source.maker.op == "expand":
-        single = source.maker.first
-        if single.ndim == 5 and single.maker and single.maker.op in _RESHAPES and single.shape[2] == 1:
-            heads: Slot = single.maker.first
-            if _is_like(heads, x, source.shape[1]) and single.shape[:2] + single.shape[3:] == heads.shape:
-                return heads
+    if (copy := made_by(x, SAME_VALUES)) and copy.first.dtype == x.dtype and _is_like(copy.first, x):
+        return _unrepeated(copy.first)
+    if (
+        (repeat := made_by(x, "repeat_interleave"))
+        and len(repeat.reads) == 1
+        and repeat.args["dim"] in (1, -3)
+    ):
+        return repeat.reads[0]
+    joined = made_by(x, RESHAPES)
+    stretched = joined and made_by(joined.first, "expand")
+    single = stretched and made_by(stretched.first, RESHAPES)
+    if stretched and single and _is_like(heads := single.reads[0], x):
+        batch, count, *rest = heads.shape
+        if stretched.first.shape == (batch, count, 1, *rest) and stretched.results[0].shape[:2] == (
+            batch,
+            count,
+        ):
+            return heads
     return x
 
 
-def _is_like(x: Slot, other: Slot, heads: int | None) -> bool:
-    return x.shape == (other.shape[0], heads, *other.shape[2:])
+def _is_like(x: Slot, other: Slot) -> bool:
+    """Whether they differ in nothing but the number of heads."""
+    return x.shape[:1] + x.shape[2:] == other.shape[:1] + other.shape[2:]
 
 
 def cancel_transposes(graph: Graph) -> Graph:
@@ -102,7 +103,7 @@ def cancel_transposes(graph: Graph) -> Graph:
 
 
 def _equal_source(node: Node) -> Slot | None:
-    if node.op in (*_RESHAPES, "contiguous"):
+    if node.op in (*RESHAPES.split(), "contiguous"):
         source: Slot = node.first
         return source if source.shape == node.results[0].shape and None not in source.shape else None
     if (outer := _permutation(node)) and (before := node.first.maker) and (inner := _permutation(before)):

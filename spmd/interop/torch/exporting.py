@@ -17,7 +17,7 @@ from .arguments import Arguments
 from .autograd_functions import recording_backward
 from .backward_passes import fold_backward_passes
 from .graph import Graph, Node, Slot, leading_to, slots_in
-from .huggingface import rebuilt_buffers, without_caches
+from .huggingface import exportable, rebuilt_buffers
 from .places import is_torchs
 from .reading import Reader
 from .tensors import slot_of
@@ -67,7 +67,7 @@ def export(
 
 def _exported(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     try:
-        with without_caches(module), recording_backward(), torch.enable_grad():
+        with exportable(module), recording_backward(), torch.enable_grad():
             return torch.export.export(module, tuple(args), dict(kwargs), strict=False)
     except Exception as error:  # the user's code may raise anything
         frames = [frame for frame in extract_tb(error.__traceback__)[1:] if not is_torchs(frame.filename)]

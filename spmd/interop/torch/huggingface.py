@@ -7,18 +7,34 @@ from copy import deepcopy
 import torch
 
 
+class _Never:
+    """A probability of 0, with which a random tensor is compared without reading it."""
+
+    def __gt__(self, _: object) -> bool:
+        return False
+
+
 @contextmanager
-def without_caches(module: torch.nn.Module) -> Iterator[None]:
-    """By default a decoder also returns its keys and values, in an object that cannot be exported."""
-    configs = [getattr(each, "config", None) for each in _models(module)]
-    caching = [config for config in configs if config and getattr(config, "use_cache", False)]
+def exportable(module: torch.nn.Module) -> Iterator[None]:
+    """Turns off, for a while, two defaults that export cannot follow and that change no result.
+
+    A decoder also returns its keys and values in an object. In training, `torch.rand([]) < layerdrop` decides
+    whether to skip a layer, even where that is 0.
+    """
+    models = _models(module)
+    configs = [vars(model.config) for model in models]
+    parts = [vars(part) for model in models for part in model.modules() if part.training]
+    changes: list[tuple[dict[str, object], str, object]] = []
+    changes += [(own, "use_cache", False) for own in configs if own.get("use_cache")]
+    changes += [(own, "layerdrop", _Never()) for own in configs + parts if own.get("layerdrop") == 0]
+    before = [(own, name, own[name]) for own, name, _ in changes]
     try:
-        for config in caching:
-            config.use_cache = False
+        for own, name, value in changes:
+            own[name] = value
         yield
     finally:
-        for config in caching:
-            config.use_cache = True
+        for own, name, value in before:
+            own[name] = value
 
 
 def rebuilt_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -12,10 +12,10 @@ import numpy as np
 from spmd.mesh.dtypes import Array, float_range, is_float
 
 from .evaluation import Constants
-from .graph import Slot
+from .graph import Slot, made_by
 
-_CONJUNCTIONS = ("__and__", "bitwise_and", "logical_and", "mul")
-_SAME_VALUES = ("expand", "expand_as", "to", "_to_copy", "alias", "clone", "contiguous")
+SAME_VALUES = "expand expand_as to _to_copy alias clone contiguous"
+_CONJUNCTIONS = "__and__ bitwise_and logical_and mul"
 _COMPARISONS = {"le": np.less_equal, "lt": np.less, "ge": np.greater_equal, "gt": np.greater, "eq": np.equal}
 
 
@@ -96,16 +96,20 @@ class MaskReader:
 
 def _factors(mask: Slot) -> Iterator[Slot]:
     """Masks that broadcast, and of which all let a query see a key just where this one does."""
-    node = mask.maker
-    if (node and node.op in _SAME_VALUES and node.first.dtype == mask.dtype) or (
-        node and node.op == "slice" and node.first.shape == mask.shape
-    ):
-        yield from _factors(node.first)
-    elif node and node.op in _CONJUNCTIONS and [slot.dtype.kind for slot in node.reads] == ["b", "b"]:
+    if source := _same_values(mask):
+        yield from _factors(source)
+    elif (node := made_by(mask, _CONJUNCTIONS)) and [slot.dtype.kind for slot in node.reads] == ["b", "b"]:
         for slot in node.reads:
             yield from _factors(slot)
     else:
         yield mask
+
+
+def _same_values(mask: Slot) -> Slot | None:
+    node = made_by(mask, f"{SAME_VALUES} slice")
+    if node is None or (node.op == "slice" and node.first.shape != mask.shape):
+        return None
+    return node.reads[0] if node.first.dtype == mask.dtype else None
 
 
 def _compact(values: Array) -> Array:

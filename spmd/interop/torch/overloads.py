@@ -9,6 +9,10 @@ from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from .tensors import shares_memory
+
+_LAZY = ("to", "type_as", "contiguous", "dropout", "flatten", "positive", "resolve_conj", "resolve_neg")
+
 Overload: TypeAlias = torch._ops.OpOverload
 Fx: TypeAlias = torch.fx.GraphModule
 
@@ -24,6 +28,11 @@ class Schema(NamedTuple):
 
 def is_overload(op: object) -> bool:
     return isinstance(op, torch._ops.OpOverload)
+
+
+def is_assertion(op: Any) -> bool:
+    """Whether it neither returns nor writes anything."""
+    return is_overload(op) and not op._schema.returns and not schema(op).written
 
 
 @cache
@@ -42,7 +51,7 @@ def bound(op: Overload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dic
 
 @cache
 def functional(op: Overload) -> Overload | None:
-    """The overload that returns what this one writes, in place or to `out`. It has the same first arguments."""
+    """The overload that returns what this one writes, in place or to `out`, from the same arguments."""
     namespace, _, name = op._schema.name.partition("::")
     plain = (
         f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
@@ -61,6 +70,11 @@ def _types(op: Overload) -> list[str]:
 def changes_shape_only(op: Overload) -> bool:
     """Whether it is one such as `unsqueeze_`, which leaves the elements as they are."""
     return torch.Tag.inplace_view in op.tags or schema(op).name == "requires_grad_"
+
+
+def returns_itself(op: Overload, first: Any, result: Any) -> bool:
+    """Whether the call gave back its very argument, as a cast to a tensor's own dtype does."""
+    return schema(op).name in _LAZY and shares_memory(first, result) and first.shape == result.shape
 
 
 def decompositions(op: Overload, examples: Mapping[str, Any]) -> Iterator[Fx]:

@@ -9,15 +9,12 @@ import torch
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from spmd.ir.tracing import Tracer, active_tracer
 from spmd.mesh.dtypes import Array
-from spmd.mesh.errors import SpmdError
-from spmd.mesh.spec import TensorSpec
 from spmd.tensor.scopes import Scope
 
 from .aliases import Variable, View
 from .aten.table import converters
-from .evaluation import convert
+from .forms import failure, form_of
 from .graph import Node, Slot, leading_to
 from .overloads import (
     Fx,
@@ -26,7 +23,9 @@ from .overloads import (
     changes_shape_only,
     decompositions,
     functional,
+    is_assertion,
     is_overload,
+    returns_itself,
     schema,
 )
 from .places import place_of
@@ -74,13 +73,11 @@ class Reader:
                     self.constant(f"{fx.target}#{id(module)}", found) if torch.is_tensor(found) else found
                 )
             elif fx.op == "output":
-                return map_arg(fx.args[0], values.__getitem__)
-            elif (fx.op == "call_function" and fx.meta.get("val") is not None) or _writes(fx.target):
+                return map_arg(fx.args[0], values.get)
+            elif not is_assertion(fx.target):
                 site = outer if self._depth else place_of(fx, outer)
-                operands, keywords = map_arg((fx.args, fx.kwargs), values.__getitem__)
+                operands, keywords = map_arg((fx.args, fx.kwargs), values.get)
                 values[fx] = self._step(fx, operands, keywords, site)
-            else:
-                values[fx] = None
 
     def _step(self, fx: torch.fx.Node, args: Any, kwargs: Mapping[str, Any], site: Node) -> Any:
         op, result = fx.target, fx.meta.get("val")
@@ -128,7 +125,16 @@ class Reader:
         """Both branches run, and the condition picks among their results."""
         if not isinstance(condition, Variable):
             return self.read(then if condition else otherwise, operands, site)
-        pairs = zip(self.read(then, operands, site), self.read(otherwise, operands, site), strict=True)
+
+        def branch(graph: Fx, taken: bool) -> Any:
+            gate = {"condition": condition, "taken": taken}
+            gated = [
+                self._add("spmd.gate", {"x": x, **gate}, x.slot, site) if isinstance(x, Variable) else x
+                for x in operands
+            ]
+            return self.read(graph, gated, site)
+
+        pairs = zip(branch(then, True), branch(otherwise, False), strict=True)
         return [self._add("where", {"condition": condition, "x": x, "y": y}, x.slot, site) for x, y in pairs]
 
     def _call(
@@ -142,13 +148,15 @@ class Reader:
     ) -> Any:
         """A call that writes nothing. `examples` and `result` are PyTorch's stand-ins for its tensors."""
         name, first = schema(op).name, next(iter(examples.values()), None)
+        if aliasing and returns_itself(op, first, result):  # so its gradient goes on, even under no_grad
+            return next(iter(named.values()))
         if name.startswith("as_strided") and named["storage_offset"] is not None:
             named = named | {"storage_offset": named["storage_offset"] - examples["self"].storage_offset()}
         found = self._add(name, named, result, site)
         node = self.nodes[-1]
-        key = op, *map(_described, node.args.values()), _described(list(node.results)), _strides(name, first)
+        key = form_of(op, node, first)
         if key not in self._forms:
-            self._forms[key] = _failure(op, node, first)
+            self._forms[key] = failure(op, node, first)
             if self._forms[key] and self._depth < MAX_DEPTH:
                 self._forms[key] = self._decomposition(op, named, examples, site) or self._forms[key]
         form = self._forms[key]
@@ -158,7 +166,7 @@ class Reader:
             parts = [self._like(part, slot, site) for part, slot in zip(parts, node.results, strict=False)]
             return parts if isinstance(found, list) else parts[0]
         node.refusal, node.pointwise = form, torch.Tag.pointwise in op.tags
-        if aliasing and shares_memory(first, tree_leaves(result)[0]):
+        if aliasing and node.results and shares_memory(first, tree_leaves(result)[0]):
             for which, variable in enumerate(tree_leaves(found)):
                 variable.view, variable.seen = View(next(iter(named.values())), node, which), node.first
         return found
@@ -202,40 +210,3 @@ class Reader:
         args = {name: plain(arg) for name, arg in args.items()}
         self.nodes.append(Node(op, args, slots, site.scope, site.modules, site.differentiable, refusal))
         return list(map(Variable, slots)) if isinstance(result, list | tuple) else Variable(slots[0])
-
-
-def _writes(op: object) -> bool:
-    return is_overload(op) and bool(schema(op).written)
-
-
-def _described(arg: Any) -> Hashable:
-    if isinstance(arg, list):
-        return tuple(map(_described, arg))
-    return (arg.shape, arg.dtype) if isinstance(arg, Slot) else repr(arg)
-
-
-def _strides(name: str, first: Any) -> Hashable:
-    return first.stride() if name.startswith("as_strided") else None
-
-
-def _failure(op: Overload, node: Node, first: Any) -> str | None:
-    """Why the node does not convert, if it does not. It is tried on stand-ins."""
-    if node.op not in converters():
-        return str(op)
-    if node.op.startswith("as_strided") and not first.is_contiguous():
-        return f"{op} of a tensor that is not contiguous"
-    for name in converters()[node.op].ignored(list(node.args)):
-        if node.args[name] != schema(op).defaults[name]:
-            return f"{op} with {name}"
-    tracer = Tracer()
-    token = active_tracer.set(tracer)
-    try:
-        convert(
-            node,
-            {x: tracer.add_input(TensorSpec(x.shape, dtype=x.dtype), "", node.scope) for x in node.reads},
-        )
-    except (SpmdError, TypeError, ValueError, IndexError) as error:
-        return f"{op} ({str(error).removeprefix(f'{node.scope}: ')})"
-    finally:
-        active_tracer.reset(token)
-    return None

@@ -45,7 +45,7 @@ def _pulled_back(op: str, g: Value, x: Value, settings: dict[str, Value]) -> Val
 
 converts("avg_pool2d_backward")(lambda g, x, /, **settings: _pulled_back("avg_pool2d", g, x, settings))
 converts("_adaptive_avg_pool2d_backward")(
-    lambda g, x, /: _pulled_back("adaptive_avg_pool2d", g, x, {"size": g.shape[-2:]})
+    lambda g, x, /: _pulled_back("adaptive_avg_pool2d", g, x, {"size": [*g.shape[-2:]]})
 )
 
 

@@ -12,7 +12,7 @@ from spmd.tensor.dispatch import apply, ops
 from spmd.tensor.numpy.protocol import is_differentiated
 
 from ..graph import Slot, Value
-from .table import converts, expanded, supported, typed
+from .table import converts, expanded, reshaped, supported, typed
 
 _BOOL = np.dtype("bool")
 _UNARY = """acos acosh asin asinh atan atanh bitwise_not ceil cos cosh digamma erf erfinv exp exp2 expm1 floor
@@ -155,7 +155,9 @@ def to(x: Value, /, out: Slot, **_: object) -> Value:
     return ops.real(x) if is_complex(x.dtype) and _kind(out.dtype) in (1, 2) else x
 
 
-@converts("alias clone contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg requires_grad positive")
+@converts(
+    "alias clone contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg requires_grad_ positive"
+)
 @converts("item _local_scalar_dense prims.view_of")
 def unchanged(x: Value, /, **_: object) -> Value:
     return x
@@ -164,6 +166,12 @@ def unchanged(x: Value, /, **_: object) -> Value:
 @converts("detach")
 def detach(x: Value, /) -> Value:
     return ops.stop_gradient(x) if is_differentiated(x) else x
+
+
+@converts("spmd.gate")
+def gate(x: Value, /, condition: Value, taken: bool) -> Value:
+    """x for one branch. Unless that is the one taken, no gradient comes back from it, not even a NaN."""
+    return ops.where(ops.equal(reshaped(condition, ()), taken), x, detach(x)) if is_differentiated(x) else x
 
 
 def _on_numbers(function: Callable[[Any, Any], Any]) -> Callable[..., Value]:
@@ -189,3 +197,8 @@ for _name in [
 ]:
     converts(f"operator.{_name}")(_on_numbers(getattr(operator, _name)))
 converts("operator.neg")(lambda x, /: -x)
+converts("torch.sym_max")(lambda x, y, /: ops.maximum(x, y))
+converts("torch.sym_min")(lambda x, y, /: ops.minimum(x, y))
+converts("torch.sym_not")(lambda x, /: ops.logical_not(x))
+converts("torch.sym_float torch.sym_int math.trunc")(lambda x, /: x)
+converts("special_ndtri")(lambda x, /, out: ops.erfinv(2 * typed(x, out.dtype) - 1) * 2**0.5)

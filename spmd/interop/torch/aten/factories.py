@@ -81,8 +81,11 @@ converts("exponential", draws=True)(lambda x, /, lambd, out: -ops.log(_uniform(o
 converts("poisson", draws=True)(lambda x, /: ops.poisson(traced_constant(x)))
 
 
-@converts("dropout native_dropout", draws=True)
-def dropout(x: Value, /, p: float, train: bool | None) -> Value:
-    if train is False or not p:
-        return x, filled(Slot(x.shape, np.dtype("bool")), True, x)
-    return ops.dropout(traced_constant(x), p=p)
+@converts("dropout", draws=True)
+def dropout(x: Value, /, p: float, train: bool) -> Value:
+    return ops.dropout(traced_constant(x), p=p)[0] if train and p else x
+
+
+converts("native_dropout", draws=True)(
+    lambda x, /, p, train: ops.dropout(traced_constant(x), p=p * (train is not False))
+)

@@ -154,6 +154,9 @@ def _avg_pool(rank: int) -> Callable[..., Value]:
 
         inside = counts([0] * rank)
         factors = inside / (divisor_override or (counts(windows.padding) if count_include_pad else inside))
+        if not is_inexact(x.dtype):
+            sums = ops.round(windows.pool(typed(x, np.dtype("float64")), "avg") * inside)
+            return ops.trunc_divide(sums, np.rint(inside / factors))
         means = windows.pool(x, "avg")
         return means if np.all(factors == 1) else means * factors.astype(out.dtype)
 

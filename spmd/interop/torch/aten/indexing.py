@@ -180,15 +180,17 @@ def index_put(x: Value, indices: list[Value], values: Value, /, accumulate: bool
 
 @converts("masked_scatter")
 def masked_scatter(x: Value, mask: Value, source: Value, /, out: Slot) -> Value:
-    if 0 in source.shape:
-        return x
     mask = expanded(mask, out.shape)
-    places = ops.clip(ops.cumsum(reshaped(mask, (None,))) - 1, min=0)
-    return ops.where(mask, reshaped(ops.index_select(reshaped(source, (None,)), places), out.shape), x)
+    after_zero = ops.concat(np.zeros(1, source.dtype), ops.flatten(source))
+    picked = ops.index_select(after_zero, ops.cumsum(reshaped(mask, (None,))))
+    return ops.where(mask, reshaped(picked, out.shape), x)
 
 
 @converts("searchsorted")
-def searchsorted(edges: Value, x: Value, /, out_int32: bool, right: bool, side: str | None = None) -> Value:
+def searchsorted(
+    edges: Value, x: Value, /, out_int32: bool, right: bool, side: str | None = None, sorter: Value = None
+) -> Value:
+    edges = edges if sorter is None else ops.take_along_axis(edges, sorter, axis=-1)
     right, x = right or side == "right", x if hasattr(x, "dtype") else np.asarray(x)
     if edges.ndim == 1:
         return ops.searchsorted(edges, x, right=right)
@@ -211,6 +213,15 @@ def histc(x: Value, /, bins: int, min: float, max: float) -> Value:
     places = ops.clip(ops.floor((x - low) * bins / (high - low)), max=bins - 1)
     places = typed(ops.where((x >= low) & (x <= high), places, bins), _INDEX)
     return ops.bincount(places, length=bins + 1)[:bins]
+
+
+@converts("_unique2")
+def unique(
+    x: Value, /, sorted: bool, return_inverse: bool, return_counts: bool, outs: Sequence[Slot]
+) -> Value:
+    values, _, inverse, counts = ops.unique_all(x, equal_nan=False)
+    nothing = np.zeros(0, _INDEX)
+    return values, nothing if outs[1].shape == (0,) else inverse, nothing if outs[2].shape == (0,) else counts
 
 
 @converts("bincount")

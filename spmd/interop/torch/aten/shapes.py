@@ -114,7 +114,7 @@ def pad(x: Value, widths: list[int], /, mode: str = "constant", value: float | N
     paddings = [max(width, 0) for pair in pairs for width in pair]
     if any(paddings):
         how = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-        x = ops.pad(x, paddings=paddings, pad_value=typed(value or 0, x.dtype).item(), mode=how)
+        x = ops.pad(x, paddings=paddings, pad_value=typed(value or 0, x.dtype).item().real, mode=how)
     for dim, (before, after) in enumerate(pairs):
         if min(before, after) < 0:
             x = sliced(x, dim, max(-before, 0), sizes(x)[dim] + min(after, 0))

@@ -70,7 +70,7 @@ def write_view(base: Value, new: Value, /, view: Node, which: int, out: Slot) ->
     if view.op in ("view_as_real", "view_as_complex"):
         inverse = "view_as_real" if view.op == "view_as_complex" else "view_as_complex"
         return converters()[inverse]({"self": new}, [out])
-    if view.op in (*RESHAPES.split(), "alias", "to", "type_as", "contiguous", "dropout"):
+    if view.op in (*RESHAPES.split(), "alias", "requires_grad_", "lift_fresh"):
         return reshaped(new, base.shape)
     supported(new.dtype == base.dtype, f"a write into the result of {view.op}")
     slots = [Slot(slot.shape, np.dtype("int64")) for slot in view.results]

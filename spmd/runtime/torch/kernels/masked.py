@@ -1,4 +1,4 @@
-"""masked_fill, masked_select, nonzero and dropout, with their gradients."""
+"""masked_fill, masked_select, nonzero and dropout, with their gradients, and rand_like."""
 
 import torch
 from torch import Tensor
@@ -94,6 +94,15 @@ def dropout(
         keep = draws(seed, context.inputs[0], x.device) >= round(p * RANGE)
     out = _dropped(x, keep, p, is_test, mode).to(x.dtype)
     return out if y is None else out + y, keep.view(torch.uint8)
+
+
+@kernel("rand_like")
+def rand_like(x: Tensor, *, dtype: torch.dtype, seed: int | None, context: BlockContext) -> Tensor:
+    levels, margin = (
+        (draws(seed, context.outputs[0], x.device).double() + 0.5) / RANGE,
+        torch.finfo(dtype).eps / 2,
+    )
+    return levels.clamp(margin, 1 - margin).to(dtype)
 
 
 @kernel("dropout_grad")
