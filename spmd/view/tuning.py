@@ -14,6 +14,7 @@ from .bars import section
 from .estimates import software_text, title_text
 from .plan_listing import seconds
 from .style import BAD, FAINT, GOOD, NOTE, Either, counted, human_bytes, table, verdict_text
+from .summaries import warning_section
 
 _SHORT = {"zero_bubble": "zb", "interleaved": "1f1b", "all_to_all": "a2a"}
 
@@ -29,6 +30,7 @@ def draw_tuning(tuning: Tuning) -> RenderableType:
     return Group(
         title_text(job),
         *section("Job", Text("\n").join([batch, software_text(job)])),
+        *warning_section({"warning": job.hardware.warning(job.gpus)}),
         *section("Best", _best(first) if ranked else verdict_text(False, "nothing fits")),
         Text(),
         Either(*(_layouts(ranked, missed, wide) for wide in (True, False))),

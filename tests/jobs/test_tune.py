@@ -94,6 +94,8 @@ def test_the_space_has_exactly_the_layouts_that_work(framework):
     meshes = [sizes for sizes in product((1, 2, 4), repeat=4) if np.prod(sizes) == 4]
     pipelines = [("1f1b", 1), ("interleaved", 2), *product(("gpipe", "zero_bubble"), (1, 2))]
     for (dp, tp, pp, cp), ep, micro, zero in product(meshes, (1, 2), (1, 2, 3, 4, 6, 12), range(4)):
+        if zero == dp == cp == ep == 1:
+            continue
         groups = [None, 2] if zero and dp * cp == 4 else [None]
         for pipeline, group, cut in product(pipelines[: 1 if pp == 1 else None], groups, {False, tp > 1}):
             values = dp, tp, pp, cp, ep, micro, *pipeline, zero, group, cut
@@ -118,6 +120,7 @@ def test_nothing_fits():
         ({"gpus": 0}, "gpus must be"),
         ({"gpus": 10**12}, "gpus must be"),
         ({"gpus": 8, "budget": 0.5}, "budget must be"),
+        ({"gpus": 8, "global_batch": 10**18}, "counts sequences"),
         ({"gpus": 8, "tp": 3}, "cannot be 8 GPUs with tp = 3"),
         ({"gpus": 8, "tp": 16}, "cannot be 8 GPUs with tp = 16"),
         ({"gpus": 11}, "no layout on 11 GPUs can work.* does not divide"),

@@ -64,8 +64,8 @@ class Tuning:
         job, kind = leanest.record, max(leanest.memory, key=leanest.memory.__getitem__)
         return (
             f"no layout {'fits' if self.proven else 'was found that fits'} on {job.gpus:,} GPUs: "
-            f"the leanest, on {mesh_name(job)} with zero {job.zero} and recompute {job.recompute}, needs "
-            f"{leanest.needed_memory / 2**30:,.1f} GiB of {job.hardware.memory / 2**30:,.1f}, of which "
+            f"the leanest tried, on {mesh_name(job)} with zero {job.zero} and recompute {job.recompute}, "
+            f"needs {leanest.needed_memory / 2**30:,.1f} GiB of {job.hardware.memory / 2**30:,.1f}, of which "
             f"{leanest.memory[kind] / 2**30:,.1f} are for the {kind}. "
             "Use more GPUs or larger ones, or leave more layout keys open"
         )

@@ -18,6 +18,7 @@ from ..launch.frameworks import framework_faults
 
 Keys: TypeAlias = dict[str, Any]
 MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
+MAX_BATCH = 2**20
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class Space:
 
     def grids(self) -> list[Grid]:
         """Refuses a space without layouts, with the faults of the one that comes nearest."""
+        if self._job.global_batch > MAX_BATCH:
+            raise SpmdError(
+                f"global_batch counts sequences, and is above the limit of {MAX_BATCH:,} for tuning"
+            )
         meshes = list(self._meshes())
         if not meshes:
             given = ", ".join(
@@ -110,10 +115,11 @@ class Space:
 
     def _shardings(self, job: Job) -> list[Keys]:
         ranks = job.dp * job.cp
+        alone = ranks == job.ep == 1
         hybrid = [size for size in divisors(ranks) if 1 < size < ranks]
         return [
             {"zero": zero, "shard_group": group}
-            for zero in self._values("zero", range(4))
+            for zero in self._values("zero", (0, 2, 3) if alone else range(4))
             for group in self._values("shard_group", [None, *hybrid] if zero else [None])
         ]
 
