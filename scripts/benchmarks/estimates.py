@@ -41,7 +41,7 @@ def tables() -> Iterator[str]:
 
 
 def measure(job: dict[str, Any]) -> tuple[float, float, int, int]:
-    """Each time includes the step's time, its memory by kind, and whether it fits. The first includes imports."""
+    """For the step's time, its memory by kind, and whether it fits. The first call includes imports."""
     times = []
     for sequence in (8192, 4096):
         started = time.process_time()

@@ -1,4 +1,4 @@
-"""What each framework keeps, fuses and overlaps. docs/jobs.md says where its source does so."""
+"""What each framework keeps, fuses and overlaps. docs/jobs.md has it as a table."""
 
 from typing import Literal, NamedTuple
 

@@ -31,10 +31,11 @@ class Ranks:
             factors = size // (both * only_ep * only_shard), only_shard, only_ep, both
             kinds = zip(product(("", "ep"), ("", "shard")), factors, strict=True)
             parts = [(list(filter(None, groups)), factor) for groups, factor in kinds if factor > 1]
-            for index, (groups, factor) in enumerate(parts):
+            for groups, factor in parts:
                 for role in (dim, *groups):
                     roles[role].append(len(sizes))
-                sizes["_".join([dim, *groups]) if index else dim] = factor
+                names = ("_".join([dim, *groups[:count]]) for count in range(len(groups) + 1))
+                sizes[next(name for name in names if name not in sizes)] = factor
         self.mesh = ProcessMesh.of(**sizes)
         self.dp, self.cp, self.tp, self.ep, self.shard = map(tuple, roles.values())
         self.data = self.dp + self.cp

@@ -56,7 +56,7 @@ def test_a_check_runs_on_real_processes():
         (f"{JOB} --mesh tp=3", "does not divide the attention heads, 32"),
         (f"{JOB} --recompute some", "choose from none, selective, full"),
         ("estimate nowhere.jsonl", "cannot read nowhere.jsonl"),
-        ("estimate runs.jsonl --check", "--check runs one job"),
+        ("estimate runs.jsonl --check", "one job; give its model"),
     ],
 )
 def test_bad_input_is_refused(cli, line, complaint):
