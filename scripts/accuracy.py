@@ -28,7 +28,8 @@ def row(name: str, compared: Sequence[Compared]) -> str:
 def plot(sources: dict[str, list[Compared]], path: str) -> None:
     plt.rcParams.update({"svg.hashsalt": "spmd", "svg.fonttype": "none"})
     figure, axes = plt.subplots(figsize=(6, 5), layout="constrained")
-    ends = [0.03, 150]
+    times = [seconds for own in sources.values() for each in own if (seconds := each.run.measured.step_time)]
+    ends = [min(times) / 1.5, max(times) * 1.5]
     axes.fill_between(
         ends, [0.9 * end for end in ends], [1.1 * end for end in ends], color="0.88", label="within 10%"
     )
