@@ -71,7 +71,7 @@ class Decision(NamedTuple):
 
 class Problem:
     """If it is `tidy`, layouts follow the pins at any size: slicing is charged, elementwise work is not,
-    and all collectives have the same latency.
+    and all collectives have the same latency, and none is taken to be hidden.
 
     A reshard outside the loop that changes one of the `held` mesh dims is charged for each micro-batch.
     If copies are `transient`, each micro-batch pays for what its readers make of a value's stored layout.
@@ -94,7 +94,7 @@ class Problem:
         self._tidy, self._strict, self._check_time = tidy, strict, check_time
         self._held, self._transient, self._per_byte = held, transient, per_byte
         self._matrix, self._along_held = cache(self._price_pairs), cache(self._strip)
-        self._cover = cache(Cover(graph, prices).seconds)
+        self._cover = cache((lambda _: 0.0) if tidy else Cover(graph, prices).seconds)
         self.costs = list(self._price_nodes())
         self.edges: list[Edge] = []
         self.wirings = [self._wire(values) for values in graph.classes]

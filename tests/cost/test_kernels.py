@@ -4,10 +4,10 @@ from math import prod
 
 import numpy as np
 import pytest
+from support import spec
 
 import spmd
 from spmd.rules import registry
-from support import spec
 
 # TFLOP/s in bfloat16 at 10^9, 10^10, 10^11 and 10^12 FLOPs: medians of ai-dynamo/aiconfigurator's tables.
 MATMULS = {"a100": [99, 175, 233, 243], "h100": [241, 542, 745, 721], "b200": [347, 1033, 1412, 1513]}

@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
+from support import spec
 
 import spmd
-from support import spec
 
 MIB = 2**20
 LAYOUTS = {

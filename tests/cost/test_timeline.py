@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from support import spec
 
 import spmd
 from spmd.cost.pricing import CONTENTION, Prices
 from spmd.cost.timeline import Timeline
-from support import spec
 
 
 def loss(weights, x):
