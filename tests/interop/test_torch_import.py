@@ -100,6 +100,8 @@ def without_grad(net, h):
 
 def sizes_from_data(net, h):
     picked = h[h[:, 0] > 0]
+    few, rest = h.split([count := (h[:, 1] > 0).sum().item(), 4 - count])
+    h = torch.cat([rest * 2, few]) + h[:count].sum(0)
     return h + picked.sum(0) / (picked.shape[0] + 1) + h.argmax().item()
 
 

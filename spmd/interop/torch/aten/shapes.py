@@ -1,6 +1,7 @@
 """Converters for ops that regroup, reorder, cut, join and pad."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
@@ -51,8 +52,24 @@ converts("permute transpose t")(lambda x, /, **dims: permuted(x, permutation(x.n
 
 
 @converts("slice")
-def slice_(x: Value, /, dim: int, start: int, end: int, step: int) -> Value:
-    return sliced(x, dim, start, end, step)
+def slice_(x: Value, /, dim: int, start: Value, end: Value, step: int) -> Value:
+    if all(isinstance(bound, int | None) for bound in (start, end)):
+        return sliced(x, dim, start, end, step)
+    supported(step == 1, "a step between bounds that depend on the data")
+    length = sizes(x)[dim]
+    start, end = (
+        bound + (bound < 0) * length
+        for bound in (0 if start is None else start, length if end is None else end)
+    )
+    return _between(x, dim, start, end)
+
+
+def _between(x: Value, dim: int, start: Value, stop: Value) -> Value:
+    """A slice whose bounds depend on the data."""
+    line = x[tuple(slice(None) if each == dim % x.ndim else 0 for each in range(x.ndim))]
+    places = ops.cumsum(ops.full_like(line, value=1, dtype="int64"), exclusive=True)
+    inside = ops.logical_and(ops.greater_equal(places, start), ops.less_than(places, stop))
+    return ops.index_select(x, ops.flatten(ops.nonzero(inside)), axis=dim)
 
 
 @converts("select")
@@ -65,8 +82,14 @@ def select(x: Value, /, dim: int, index: Value) -> Value:
 
 
 @converts("split split_with_sizes chunk unsafe_split unsafe_chunk unsafe_split_with_sizes")
-def split(x: Value, /, dim: int, outs: Sequence[Slot], **_: object) -> Value:
-    return ops.split(x, sections=[sizes(out)[dim] for out in outs], axis=dim) if len(outs) > 1 else x
+def split(
+    x: Value, /, dim: int, outs: Sequence[Slot], split_sizes: Sequence[Value] = (), **_: object
+) -> Value:
+    sections = [out.shape[dim] for out in outs]
+    if None not in sections:
+        return ops.split(x, sections=sections, axis=dim) if len(outs) > 1 else x
+    supported(split_sizes, "equal pieces of a size that depends on the data")
+    return [_between(x, dim, *bounds) for bounds in pairwise(accumulate(split_sizes, initial=0))]
 
 
 converts("unbind")(lambda x, /, dim: ops.unbind(x, axis=dim))
