@@ -17,7 +17,7 @@ from .reports import CheckReport
 
 MAX_RANKS = 128
 """Above so many, data parallelism is made narrower."""
-AFFORDABLE, LIMIT = 512, 8192
+AFFORDABLE, LIMIT = 128, 8192
 """How often a rank runs a layer, summed over the ranks: with more than two micro-batches, and at all."""
 
 
@@ -56,13 +56,13 @@ def shrunk(job: Job) -> Job:
 
 def _narrower(job: Job) -> Job:
     """With the least dp that still has each of its roles: spreading experts, sharding, and replicating."""
-    experts = job.ep // gcd(job.ep, job.tp * job.cp)
-    sharding = job.shards // gcd(job.shards, job.cp)
-    own = lcm(experts, min(sharding, 2))
-    dp = min(job.dp, own * (2 if sharding < job.dp else 1))
-    if dp == job.dp:
+    inner_ep, inner_shards = gcd(job.ep, job.tp * job.cp), gcd(job.shards, job.cp)
+    spreads, shards = job.ep > inner_ep, job.shards > inner_shards
+    replicates = job.shards // inner_shards < job.dp
+    dp = (2 if spreads or shards else 1) * (2 if replicates else 1)
+    if dp >= job.dp:
         return job
-    return replace(job, dp=dp, shard_group=gcd(job.shards, job.cp) * (own if sharding > 1 else 1))
+    return replace(job, dp=dp, ep=inner_ep * (1 + spreads), shard_group=inner_shards * (1 + shards))
 
 
 def _small_model(job: Job) -> Architecture:

@@ -32,6 +32,10 @@ class Bucket:
     shards: Axes
     """Those of the replicas that share the optimizer's state."""
 
+    @property
+    def names(self) -> list[str]:
+        return [weight.name for weight in self.weights]
+
     def spec(self, dtype: str) -> TensorSpec:
         """Of the master weights, and of each of their moments."""
         parts = self.ranks.mesh.count(self.parts)

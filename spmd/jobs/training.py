@@ -90,20 +90,11 @@ class Training:
             for number in (0, len(self.blocks) - 1):
                 with block(number):
                     gradients[number]["embedding"] = pair[0] + pair[1]
-        new: list[dict[str, Update]] = []
-        for number, own in enumerate(gradients):
-            with block(number):
-                old = {
-                    name: Update(weights[number][name], means[number][name], squares[number][name])
-                    for name in own
-                }
-                new.append({name: adam(own[name], old[name], rate) for name in own})
-        state = [[{name: update[part] for name, update in own.items()} for own in new] for part in DONATE]
-        return (
-            loss,
-            *state,
-            *([] if self.nn.framework.fused_optimizer else [gradients, self._roots(state[2])]),
-        )
+        blocks = enumerate(zip(gradients, weights, means, squares, strict=True))
+        updates = [self._update(number, *own, rate=rate) for number, own in blocks]
+        state = [list(part) for part in zip(*updates, strict=True)]
+        held = [] if self.nn.framework.fused_optimizer else [gradients, self._roots(state[2])]
+        return loss, *state, *held
 
     def loss(self, primals: State, ready: State, batch: Tensors, tables: Tensors) -> Tensor:
         logits = self.logits(primals, ready, batch, tables)
@@ -148,36 +139,29 @@ class Training:
                 return run(w, x, tables)
 
     def _gather(self, buckets: dict[str, Bucket], masters: Tensors) -> Tensors:
-        return {
-            weight.name: tensor
-            for name, bucket in buckets.items()
-            for weight, tensor in zip(
-                bucket.weights, bucket.gather(masters[name], copying=False), strict=True
-            )
-        }
+        weights: Tensors = {}
+        for name, bucket in buckets.items():
+            weights.update(zip(bucket.names, bucket.gather(masters[name], copying=False), strict=True))
+        return weights
 
     def _fetch(self, buckets: dict[str, Bucket], primals: Tensors, ready: Tensors) -> Tensors:
         """A block's weights for one micro-batch, whose gradients go where they are accumulated."""
         dtype = self.precision.gradient
-        if not self.scatters:
-            accumulated = with_gradient(
-                lambda *ws: (ws, lambda *gs: [cast(g, dtype) for g in gs]), *primals.values()
-            )
-            return dict(zip(primals, accumulated, strict=True))
 
-        def forward(bucket: Bucket, master: Tensor) -> Forward:
-            tensors = (
-                [ready[w.name] for w in bucket.weights] if ready else bucket.gather(master, copying=True)
-            )
+        def accumulating(*tensors: Tensor) -> Forward:
+            return tensors, lambda *gradients: [cast(gradient, dtype) for gradient in gradients]
+
+        def scattering(bucket: Bucket, master: Tensor) -> Forward:
+            tensors = [ready[name] for name in bucket.names] if ready else bucket.gather(master, copying=True)
             return tensors, lambda *gradients: [bucket.scatter(gradients, dtype)]
 
-        return {
-            weight.name: tensor
-            for name, bucket in buckets.items()
-            for weight, tensor in zip(
-                bucket.weights, with_gradient(partial(forward, bucket), primals[name]), strict=True
-            )
-        }
+        if not self.scatters:
+            return dict(zip(primals, with_gradient(accumulating, *primals.values()), strict=True))
+        weights: Tensors = {}
+        for name, bucket in buckets.items():
+            tensors = with_gradient(partial(scattering, bucket), primals[name])
+            weights.update(zip(bucket.names, tensors, strict=True))
+        return weights
 
     def _handed_on(self, name: str, w: Tensors) -> Tensor:
         """A weight of the first block, as a value that the head takes from there."""
@@ -194,11 +178,22 @@ class Training:
         reduced = {}
         with block(number):
             for name, bucket in self.blocks[number].items():
-                own = [] if self.scatters else [gradients[weight.name] for weight in bucket.weights]
-                reduced[name] = bucket.reduce(
-                    bucket.pack(own, self.precision.gradient) if own else gradients[name]
-                )
+                if self.scatters:
+                    flat = gradients[name]
+                else:
+                    flat = bucket.pack([gradients[each] for each in bucket.names], self.precision.gradient)
+                reduced[name] = bucket.reduce(flat)
         return reduced
+
+    def _update(self, number: int, gradients: Tensors, *state: Tensors, rate: Tensor) -> list[Tensors]:
+        """A block's new weights, means and squares."""
+        new: list[Tensors] = [{} for _ in state]
+        with block(number):
+            for name, gradient in gradients.items():
+                updated = adam(gradient, Update(*[own[name] for own in state]), rate)
+                for own, tensor in zip(new, updated, strict=True):
+                    own[name] = tensor
+        return new
 
     def _roots(self, squares: State) -> State:
         """The denominators that an unfused Adam makes."""

@@ -41,8 +41,9 @@ def draw_estimate(found: Estimate) -> RenderableType:
 
 def draw_job_check(job: Job, check: "JobCheck") -> RenderableType:
     small = check.job
-    layout = "this layout" if small.dp == job.dp else f"this layout, but with dp={small.dp},"
-    model = f"{counted(len(small.architecture.layers), 'small layer')}"
+    narrowed = [f"{key}={size}" for key in ("dp", "ep") if (size := getattr(small, key)) != getattr(job, key)]
+    layout = f"this layout, but with {' and '.join(narrowed)}," if narrowed else "this layout"
+    model = counted(len(small.architecture.layers), "small layer")
     batches = counted(small.microbatches, "micro-batch", "micro-batches")
     ran = Text(f"a step of {layout} on {model} and {batches}, in float64")
     return Group(*section("Check", ran, draw_verdict(check.report)))

@@ -166,4 +166,4 @@ def test_a_check_of_thousands_of_ranks_narrows_dp_and_keeps_its_roles():
     small, report = check_job(
         read_job(keys("mixtral", dp=1024, global_batch=1024, ep=4, zero=3, shard_group=8))
     )
-    assert (small.dp, small.shard_group, small.ep) == (8, 4, 4) and report.ok
+    assert (small.dp, small.shard_group, small.ep) == (4, 2, 2) and report.ok
