@@ -1,6 +1,7 @@
 """Draws what `verify` found."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 import numpy as np
 from rich.columns import Columns
@@ -101,8 +102,8 @@ def _values(example: Counterexample) -> RenderableType:
     op, cut = lookup(example.op), any(x and (x.layout.sharded or x.partial) for x in example.inputs)
     ranks = example.mesh.process_ids if example.mesh and (cut or example.output_blocks) else []
     tensors: list[tuple[str, Array, Mapping[int, Array]]] = [
-        (op.input_name(index), array, example.input_blocks[index] or {})
-        for index, array in enumerate(example.values)
+        (op.input_name(index), array, blocks or {})
+        for index, (array, blocks) in enumerate(zip_longest(example.values, example.input_blocks))
         if array is not None
     ]
     found = example.output_blocks or [{}] * len(example.expected)

@@ -117,3 +117,12 @@ def test_an_open_spec_and_a_function_report_draw():
 )
 def test_human_bytes(count, text):
     assert human_bytes(count) == text
+
+
+def test_a_wrong_gradient_is_drawn_with_its_values(own_ops):
+    spmd.register_op("doubled", "a -> a", grad=lambda ops, g, out, x: [g], samples=[("f32[4]",)])(
+        lambda x: 2 * x
+    )
+    console = Console(width=100, record=True)
+    console.print(spmd.verify("doubled"))
+    assert "single process" in console.export_text()
