@@ -12,7 +12,7 @@ from spmd.mesh.steps import Step
 
 from .fusion import shares
 from .network import traffic
-from .pricing import Prices, rings
+from .pricing import Prices
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ class Actions:
             run.ops.append(item)
             run.seconds += seconds
             run.recomputing += seconds * (item.node.scope.phase == "recompute")
-            run.multiplying += seconds * bool(call.signature.flops and not rings(call))
+            run.multiplying += seconds * bool(call.signature.flops and call.op.priced_as != "attention")
             run.launches += self._prices.software.matmul_launches if call.signature.flops else launches
         return list(_with_cover(actions)) if "matmuls" in self._prices.software.overlap else actions
 
@@ -99,10 +99,12 @@ class Actions:
                 yield Await(step.target)
 
     def _op(self, op: Compute) -> list[Compute | Begin | Await]:
-        begun = [self._begin(op, step) for step in self._prices.exchanges(op.node.call, op.strategy)]
-        if not begun:
-            return [op]
-        return [*begun, op, Await(None)] if rings(op.node.call) else [*begun, Await(None), op]
+        blocking, ring = (
+            [self._begin(op, step) for step in own]
+            for own in self._prices.exchanges(op.node.call, op.strategy)
+        )
+        before: list[Begin | Await] = [*blocking, Await(None)] if blocking else []
+        return [*before, *ring, op, Await(None)] if ring else [*before, op]
 
     def _begin(self, instruction: Compute | Start, step: Step) -> Begin:
         network = self._prices.network

@@ -1,7 +1,7 @@
 """Which ops need no kernel, and which share one, so that what passes between them never goes to memory."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from spmd.ir.instructions import Compute, Free, Instruction
 from spmd.ir.nodes import Accumulate
 from spmd.ir.values import Var
 from spmd.mesh.spec import block_bytes
+from spmd.rules.signature import Signature, factors_of
 
 from .kernels import Kernels, loaded
 from .software import Software
@@ -47,15 +48,15 @@ class _Fusion:
         rest = [step for step in steps if step not in self.shares]
         for key, run in groupby(rest, self._kernel_of):
             ops = [step for step in run if isinstance(step, Compute)]
-            for chain in [ops] if key else [[op] for op in ops]:
+            for chain in _by_rows(ops) if key is True else [ops] if key else [[op] for op in ops]:
                 self._price(chain)
 
     def _look(self, op: Compute) -> bool:
-        """Note its results if it only looks at its argument. Kernels take strides; nothing else does."""
+        """Note its results if it only looks at its argument."""
         kind = op.node.call.op.priced_as
         if op.collects or kind not in ("alias", "view"):
             return False
-        if kind == "view" and not (all(map(self._is_read_by_kernels, op.results)) or self._shrinks(op)):
+        if kind == "view" and not all(map(self._keeps_strides, op.results)):
             return False
         if source := next((arg for arg in op.args if isinstance(arg, Var)), None):
             stored = self._stored.get(source, source)
@@ -63,18 +64,14 @@ class _Fusion:
             self._readers[stored] += [reader for var in op.results for reader in self._readers[var]]
         return True
 
-    def _is_read_by_kernels(self, var: Var) -> bool:
+    def _keeps_strides(self, var: Var) -> bool:
+        """Whether its readers take strides, as kernels do, and reshapes that only split dims."""
         readers = self._readers[var]
         return bool(readers) and all(
-            isinstance(step, Compute) and step.node.call.op.priced_as != "alias" for step in readers
+            isinstance(step, Compute)
+            and (step.node.call.op.priced_as != "alias" or step.results[0].spec.ndim > var.spec.ndim)
+            for step in readers
         )
-
-    def _shrinks(self, op: Compute) -> bool:
-        """Whether it picks pieces to be reshaped, as heads are from a fused product, which keeps strides."""
-        picked, whole = op.results[0], op.args[0]
-        readers = [step for var in op.results for step in self._readers[var]]
-        smaller = isinstance(whole, Var) and block_bytes(picked.spec) < block_bytes(whole.spec)
-        return smaller and bool(readers) and all(isinstance(step, Compute) for step in readers)
 
     def _summed_by_matmuls(self, steps: Sequence[Instruction | Invoke[Instruction]]) -> dict[Var, Compute]:
         """For the result of a matmul, the Accumulate that reads it."""
@@ -131,3 +128,23 @@ class _Fusion:
     def _leaves(self, var: Var, members: set[Compute]) -> bool:
         readers = [step for step in self._readers[var] if step not in self._views]
         return not readers or not members.issuperset(readers)
+
+
+def _by_rows(ops: Sequence[Compute]) -> Iterator[list[Compute]]:
+    """A compiled kernel takes a few rows at a time, so it ends before it would need what spans them all."""
+    chain: list[Compute] = []
+    spanning: set[object] = set()
+    for op in ops:
+        if not spanning.isdisjoint(op.args):
+            yield chain
+            chain, spanning = [], set()
+        chain.append(op)
+        spanning.update(op.results if _spans_rows(op.node.call.signature) else ())
+    yield chain
+
+
+def _spans_rows(signature: Signature) -> bool:
+    """Whether it reduces or scans its first input along more than the last of several dims."""
+    dims = signature.inputs[0] or ()
+    joined = {*signature.reduced, *signature.whole, *signature.spread}
+    return not joined.isdisjoint(factors_of(dims[:-1] or dims))

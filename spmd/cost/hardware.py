@@ -124,14 +124,16 @@ class Hardware:
         kin = ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16") if is_float8(dtype) else ()
         found = (table[name] for name in (dtype.name, *kin, "default") if name in table)
         rate = next(found, None) or min(table.values())
-        return max(rate, table.get("bfloat16", 0) / 2) if self.tf32 and dtype.name == "float32" else rate
+        if self.tf32 and dtype.name == "float32":
+            return max(rate, *[table.get(name, 0) / 2 for name in ("bfloat16", "float16", "default")])
+        return rate
 
     def attention_share(self, kernel: AttentionKernel) -> float:
         return _pick("attention_efficiency", self.attention_efficiency, kernel, None)
 
     def warning(self, ranks: int) -> str | None:
-        """What is wrong with pricing so many ranks, if these are the chips and links of a one-node preset."""
-        own = {key: getattr(self, key) for key in ("flops", "memory_bandwidth", "bandwidth", "node_size")}
+        """What is wrong with so many ranks, if its memory and links are those of a one-node preset."""
+        own = {key: getattr(self, key) for key in ("memory_bandwidth", "bandwidth", "node_size")}
         for name, keys in PRESETS.items() if self.node_size is None and ranks > NODE_SIZE else ():
             if all(keys[key] == value for key, value in own.items()):
                 return (
@@ -174,6 +176,12 @@ def _pick(what: str, rates: Rates, dim: str, network: float | None) -> float:
 def _rates(what: str, value: Any) -> Rates:
     if not isinstance(value, Mapping) or not value:
         return _number(what, value)
+    if what == "flops" and "tf32" in value:
+        raise SpmdError(
+            "flops has no rate for tf32; set tf32 = true, and float32 runs at half the 16-bit rate"
+        )
+    if what == "flops" and "fp8" in value:
+        value = {"float8_e4m3fn" if key == "fp8" else key: rate for key, rate in value.items()}
     named = {
         key if what != "flops" or key in ("default", *NARROW_NAMES) else as_dtype(key).name: v
         for key, v in value.items()

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
+from itertools import islice
+from math import inf, prod
 
 from spmd.mesh.blocks import Sizes, largest_block, nominal
 from spmd.mesh.dtypes import DType, is_float8
@@ -39,10 +40,18 @@ class Kernels:
 
     def seconds(self, call: Call, strategy: Strategy, moved: int) -> float:
         """Of the busiest rank, if the kernel reads and writes so many bytes."""
-        moving = self.floor + self.moving(call, moved)
+        moving = self.moving(call, moved)
         if not call.signature.flops:
-            return moving
-        return max(piped(self.floor, self._arithmetic(call, strategy)), moving)
+            return self.floor + moving
+        rate, done = self.rate(call.flops_dtype), work(call, self._grid, strategy)
+        if call.op.priced_as == "attention":
+            queries, keys = (self._length(call, strategy, position) for position in (0, 1))
+            moving *= (
+                min(done * queries, 1) if done else 0
+            )  # a few queries behind a window leave most keys unread
+            rate *= self._hardware.attention_share(self._attention)
+            done += IDLE_KEYS[self._attention] / keys
+        return max(piped(self.floor, flops(call, self._grid, strategy) * done / rate), self.floor + moving)
 
     def moving(self, call: Call, moved: int) -> float:
         """Seconds to read and write so many bytes."""
@@ -68,21 +77,14 @@ class Kernels:
             for spec, layout in zip(specs, layouts, strict=True)
         ]
 
-    def _arithmetic(self, call: Call, strategy: Strategy) -> float:
-        rate, done = self.rate(call.flops_dtype), work(call, self._grid, strategy)
-        if call.op.priced_as == "attention":
-            rate *= self._hardware.attention_share(self._attention)
-            done += self._idle_keys(call, strategy)
-        return flops(call, self._grid, strategy) * done / rate
-
-    def _idle_keys(self, call: Call, strategy: Strategy) -> float:
-        """As a share of the keys, which are dim 1 of input 1, that a rank has at a time."""
-        if len(call.inputs) < 2 or not (keys := call.inputs[1]) or keys.ndim < 2:
-            return 0.0
-        layout = strategy.inputs[1]
-        assert layout
-        held = largest_block(nominal(keys.shape), layout.axes, self._grid)[1]
-        return IDLE_KEYS[self._attention] / max(held, 1)
+    def _length(self, call: Call, strategy: Strategy, position: int) -> float:
+        """Of the sequence, which is dim 1, in a rank's block of an input. A user's op may have none."""
+        spec, layout = next(
+            islice(zip(call.inputs, strategy.inputs, strict=True), position, None), (None, None)
+        )
+        if not spec or not layout or spec.ndim < 2:
+            return inf
+        return max(largest_block(nominal(spec.shape), layout.axes, self._grid)[1], 1)
 
 
 @lru_cache(maxsize=4096)

@@ -45,6 +45,8 @@ class Group(NamedTuple):
 
     ranks: int
     nodes: int
+    fewest: int
+    """Its ranks in the node that has the fewest."""
     latency: float
     link: float
     network_latency: float
@@ -53,13 +55,13 @@ class Group(NamedTuple):
 
     @property
     def neighbours(self) -> float:
-        """Its ranks in one node."""
+        """Its ranks in the average node."""
         return self.ranks / self.nodes
 
     @property
     def cards(self) -> float:
         """Its bandwidth out of a node. The groups beside it, which talk at the same time, have the rest."""
-        return self.card * self.neighbours
+        return self.card * self.fewest
 
 
 class Network:
@@ -99,21 +101,23 @@ class Network:
         hardware, names = self._hardware, self._mesh.dim_names
         # A table's entry for a mesh dim describes its whole path, wherever its ranks are.
         named = hardware.bandwidth if isinstance(hardware.bandwidth, Mapping) else {}
-        nodes = self._nodes(tuple([axis for axis in axes if names[axis] not in named]))
+        nodes, fewest = self._spread(tuple([axis for axis in axes if names[axis] not in named]))
+        fewest *= self._mesh.count(tuple([axis for axis in axes if names[axis] in named]))
         inside = [hardware.link_in_node(names[axis], self._links[axis]) for axis in axes]
         latency = max([link.latency for link in inside], default=0.0)
         link = min([link.bandwidth for link in inside], default=inf) * hardware.link_efficiency
         far = max([self._links[axis].latency for axis in axes], default=0.0)
         card = hardware.network_bandwidth * hardware.network_efficiency if nodes > 1 else inf
-        return Group(self._mesh.count(axes), nodes, latency, link, far, card)
+        return Group(self._mesh.count(axes), nodes, fewest, latency, link, far, card)
 
-    def _nodes(self, axes: Axes) -> int:
-        """The most that a group along these mesh dims spans."""
+    def _spread(self, axes: Axes) -> tuple[int, int]:
+        """The most nodes that a group along these dims spans, and the fewest ranks that it has in one."""
         if not self._hardware.node_size or not axes:
-            return 1
+            return 1, self._mesh.count(axes)
         nodes = np.moveaxis(self._mesh.mesh // self._hardware.node_size, axes, range(-len(axes), 0))
         groups = np.sort(nodes.reshape(-1, self._mesh.count(axes)))
-        return 1 + int(np.count_nonzero(np.diff(groups), axis=1).max())
+        firsts = np.diff(groups, prepend=-1) > 0
+        return int(firsts.sum(1).max()), int(np.diff(np.flatnonzero(firsts), append=firsts.size).min())
 
 
 def _ring(group: Group, received: float, passes: int) -> float:
@@ -142,10 +146,8 @@ def _all_reduce(group: Group, received: float, switch_reduces: bool) -> float:
 
 def _all_to_all(group: Group, received: float) -> float:
     """Each rank writes to each other. What leaves the node goes through the rank's own card."""
-    peers, far = max(group.ranks - 1, 1), group.ranks - group.neighbours
-    latency = group.network_latency + MESSAGE * (
-        group.neighbours * group.latency + far * group.network_latency
-    )
+    peers, far = max(group.ranks - 1, 1), group.ranks - group.fewest
+    latency = group.network_latency + MESSAGE * (group.fewest * group.latency + far * group.network_latency)
     inside = received * (1 - far / peers + OWN_BLOCK / peers) / group.link
     return piped(latency, max(inside, received * far / peers / group.card))
 

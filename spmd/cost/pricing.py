@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from spmd.mesh.layout import Layout
 from spmd.mesh.process_mesh import ProcessMesh
@@ -18,6 +19,14 @@ from .software import Software
 
 CONTENTION = 0.15
 """The share of its time that a hidden collective still costs, since it takes processors from compute."""
+
+
+class Exchanges(NamedTuple):
+    """The collectives inside an op."""
+
+    blocking: list[Step]
+    ring: list[Step]
+    """Those that bring the next block while it computes on one."""
 
 
 class Prices:
@@ -68,28 +77,19 @@ class Prices:
             0 if local else held_bytes(spec),
         )
 
-    def exchanges(self, call: Call, strategy: Strategy) -> list[Step]:
-        """The collectives inside an op that take time."""
+    def exchanges(self, call: Call, strategy: Strategy) -> Exchanges:
         if not communicates(call, self.mesh.shape, strategy):
-            return []
+            return Exchanges([], [])
         steps = collectives(call, self.mesh, strategy)
-        if not (self.software.zigzag and strategy.spread):
-            return steps
+        if call.op.priced_as != "attention" or not strategy.spread:
+            return Exchanges(steps, [])
         declared = call.signature.collectives
-        balancing = [False] * (len(steps) - len(declared)) + [each.balances for each in declared]
-        return [step for step, balances in zip(steps, balancing, strict=True) if not balances]
+        pairs = list(zip(steps[-len(declared) :], declared, strict=True))
+        swaps = [step for step, each in pairs if each.balances and not self.software.zigzag]
+        return Exchanges(steps[: -len(declared)] + swaps, [step for step, each in pairs if not each.balances])
 
     def op(self, call: Call, strategy: Strategy) -> float:
         """Seconds for a solver, which knows neither an op's neighbours nor the timeline."""
         computing = self.kernels.alone(call, strategy)
-        talking = sum(map(self.network.seconds, self.exchanges(call, strategy)), 0.0)
-        return (
-            max(computing, talking) + CONTENTION * min(computing, talking)
-            if rings(call)
-            else computing + talking
-        )
-
-
-def rings(call: Call) -> bool:
-    """Whether it computes on one block while the next is on its way."""
-    return call.op.priced_as == "attention"
+        before, beside = (sum(map(self.network.seconds, own), 0.0) for own in self.exchanges(call, strategy))
+        return before + max(computing, beside) + CONTENTION * min(computing, beside)

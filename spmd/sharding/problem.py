@@ -130,7 +130,7 @@ class Problem:
                 + held
             )
         if self._tidy and not call.signature.flops:
-            return sum(map(prices.network.roughly, prices.exchanges(call, strategy)), held)
+            return sum(map(prices.network.roughly, prices.exchanges(call, strategy).blocking), held)
         return prices.op(call, strategy) + held
 
     def _wire(self, values: ValueClass) -> Wiring:

@@ -56,10 +56,10 @@ class _Chart:
         labels = [_stages(range(index, stages, len(rows))) for index in range(len(rows))]
         memories = [self._memory(row["peak_memory"]) for row in rows]
         taken = (
-            max(map(len, ["stage", *labels])) + len("bubble") + max(map(len, [Text("memory"), *memories])) + 9
+            max(map(len, ["stage", *labels])) + len("idle") + max(map(len, [Text("memory"), *memories])) + 9
         )
         width = min(max(options.max_width - taken, 10), MAX_WIDTH)
-        grid = table(">stage", "0" + seconds(end).rjust(width - 1), ">bubble", ">memory")
+        grid = table(">stage", "0" + seconds(end).rjust(width - 1), ">idle", ">memory")
         for label, row, memory in zip(labels, rows, memories, strict=True):
             bar = _bar(row["tasks"], end, width, stages > len(rows))
             grid.add_row(label, bar, f"{row['bubble']:.0%}", memory)

@@ -81,10 +81,30 @@ def test_a_chain_reads_and_writes_each_link_unless_it_fuses():
     assert seconds(chain, *["f32[8192,8192]"] * 2, fuse=True) == pytest.approx(3 * one_pass, rel=0.02)
 
 
+def test_fusion_ends_at_a_sum_across_rows():
+    def passes(fn):
+        big = "f32[16384,16384]"
+        return seconds(fn, big, fuse=True) / seconds(np.negative, big) * 2
+
+    assert passes(lambda x: x - x.sum(1, keepdims=True)) < 3 < passes(lambda x: x - x.sum(0, keepdims=True))
+    assert passes(lambda x: np.cumsum(np.cumsum(x, 0), 1)) > 4
+
+
+def test_decoding_behind_a_window_reads_only_that():
+    def decode(keys):
+        def attend(q, kv):
+            return spmd.ops.flash_attention(q, kv, kv, causal=True, window=1024)[0]
+
+        return seconds(attend, "bf16[16,1,32,128]", f"bf16[16,{keys},8,128]")
+
+    assert decode(131072) == pytest.approx(decode(1024), rel=0.05)
+
+
 def test_a_transpose_is_a_copy_only_where_no_kernel_takes_its_strides():
     square = "bf16[4096,4096]"
     assert seconds(lambda x, w: x @ w.T, square, square) == seconds(np.matmul, square, square)
     assert seconds(lambda x: x.T.reshape(-1), square) > 4 * 4096**2 / 3350e9
+    assert seconds(lambda x: x[:, :2048].reshape(-1), square) > 2 * 4096**2 / 3350e9
     assert seconds(lambda x: x.reshape(-1), square) == 0
 
 

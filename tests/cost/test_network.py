@@ -63,6 +63,10 @@ def test_a_group_that_straddles_two_nodes_is_slower_than_one_inside():
     assert seconds("all_to_all", 240 * MIB, y=2, x=6) > 2 * seconds("all_to_all", 240 * MIB, x=6)
 
 
+def test_a_rank_alone_in_its_node_has_one_card():
+    assert seconds("all_gather", 900 * MIB, x=9) > 800 * MIB / 50e9
+
+
 def test_the_largest_block_decides():
     uneven, even = (moving(f"u8[{rows}@x,{64 * MIB}]", f"u8[{rows},{64 * MIB}]", x=8) for rows in (1, 8))
     assert uneven.time == pytest.approx(even.time)

@@ -65,9 +65,10 @@ def test_what_the_next_op_needs_stays_exposed():
 
 def test_a_ring_passes_keys_while_it_computes():
     x = spec("bf16[1,131072@cp,8,128]", cp=8)
-    plan = spmd.plan(lambda x: spmd.ops.flash_attention(x, x, x, context_parallel="ring")[0], x)
+    plan = spmd.plan(lambda x: spmd.ops.flash_attention(x, x, x, causal=True, context_parallel="ring")[0], x)
     computing, talking = seconds(plan)
-    assert talking and plan.time == pytest.approx(computing + CONTENTION * talking)
+    ring = sum(step.time for step in plan.steps if "round a ring" in step.reason)
+    assert 0 < ring < talking and plan.time == pytest.approx(computing + talking - (1 - CONTENTION) * ring)
 
 
 def pipeline(**keywords):

@@ -10,7 +10,7 @@ from spmd.ir.graph import Graph, Invoke
 from spmd.ir.instructions import Executable, Instruction, Start, Wait
 from spmd.ir.values import Arg
 
-from .moves import REACH, Halves, Step, filled, is_collective, leading_to, length, used
+from .moves import REACH, Halves, Item, filled, is_collective, leading_to, length, used
 
 
 def defer_waits(executable: Executable, overlap: Collection[Overlap]) -> Executable:
@@ -18,10 +18,10 @@ def defer_waits(executable: Executable, overlap: Collection[Overlap]) -> Executa
     halves = cache(partial(_cut_body, overlap))
     fragments = []
     for fragment in executable.fragments:
-        steps: list[Step] = []
-        ends: set[Step] = set()
+        steps: list[Item] = []
+        ends: set[Item] = set()
         for step, needed in _with_needed_results(fragment.instructions):
-            parts: Sequence[Step] = [step]
+            parts: Sequence[Item] = [step]
             if isinstance(step, Invoke) and (cut := halves(step.body, needed)):
                 parts = cut.of(step)
             steps += parts
@@ -33,9 +33,9 @@ def defer_waits(executable: Executable, overlap: Collection[Overlap]) -> Executa
     return replace(executable, fragments=tuple(fragments))
 
 
-def _passable(steps: Sequence[Step]) -> set[Step]:
+def _passable(steps: Sequence[Item]) -> set[Item]:
     """The steps that the next matmul can overtake."""
-    found: set[Step] = set()
+    found: set[Item] = set()
     wanted: set[Arg] | None = None
     for step in reversed(steps):
         if length(step):
@@ -47,11 +47,11 @@ def _passable(steps: Sequence[Step]) -> set[Step]:
     return found
 
 
-def _is_pressing(step: Step) -> bool:
+def _is_pressing(step: Item) -> bool:
     return bool(length(step)) or (isinstance(step, Start) and step.receiver is not None)
 
 
-def _with_needed_results(steps: Sequence[Step]) -> list[tuple[Step, tuple[bool, ...]]]:
+def _with_needed_results(steps: Sequence[Item]) -> list[tuple[Item, tuple[bool, ...]]]:
     """For each result of each step, whether a matmul or a send depends on it."""
     wanted, found = set[Arg](), []
     for step in reversed(steps):
@@ -61,7 +61,7 @@ def _with_needed_results(steps: Sequence[Step]) -> list[tuple[Step, tuple[bool, 
     return found[::-1]
 
 
-def _last_waits(steps: Sequence[Step]) -> set[Step]:
+def _last_waits(steps: Sequence[Item]) -> set[Item]:
     """Those of collectives that start among the steps, and after which their reshard is done."""
     targets = {s.target for s in steps if isinstance(s, Start) and is_collective(s) and _is_last(s)}
     return {step for step in steps if isinstance(step, Wait) and step.target in targets}
@@ -80,7 +80,7 @@ def _cut_body(
         return None
     results = [var for var, is_needed in zip(body.results, needed, strict=True) if is_needed]
     pressing = leading_to(body.steps, _is_pressing, results)
-    delays: dict[Step, float] = dict.fromkeys(waits - pressing if "reductions" in overlap else (), inf)
+    delays: dict[Item, float] = dict.fromkeys(waits - pressing if "reductions" in overlap else (), inf)
     if "activations" in overlap:
         delays |= dict.fromkeys(waits & pressing & _passable(body.steps), REACH)
     if not delays:
@@ -93,13 +93,13 @@ def _cut_body(
 class _Queue:
     """Holds steps back, and with them whatever depends on them."""
 
-    def __init__(self, delays: Mapping[Step, float]) -> None:
+    def __init__(self, delays: Mapping[Item, float]) -> None:
         self._delays = delays
-        self._held: dict[Step, float] = {}
+        self._held: dict[Item, float] = {}
         """When each is due, in the lengths of the steps that have passed."""
-        self._missing: dict[Arg, Step] = {}
+        self._missing: dict[Arg, Item] = {}
 
-    def reorder(self, steps: Sequence[Step]) -> Iterator[Step]:
+    def reorder(self, steps: Sequence[Item]) -> Iterator[Item]:
         now = 0
         for step in steps:
             awaited = [self._missing[var] for var in used(step) if var in self._missing] if self._held else []
@@ -117,7 +117,7 @@ class _Queue:
             else:
                 yield step
 
-    def rest(self, among: Collection[Step] | None = None) -> Iterator[Step]:
+    def rest(self, among: Collection[Item] | None = None) -> Iterator[Item]:
         """Lets go of these steps, or of all."""
         chosen = self._held if among is None else set(among)
         for step in [step for step in self._held if step in chosen]:

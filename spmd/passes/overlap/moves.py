@@ -8,30 +8,31 @@ from spmd.ir.graph import Graph, Invoke
 from spmd.ir.instructions import Compute, Instruction, Start, Wait
 from spmd.ir.values import Arg, ShapeOf, Var, var_of
 
-Step: TypeAlias = Instruction | Invoke[Instruction]
+Item: TypeAlias = Instruction | Invoke[Instruction]
+"""A step of a fragment or of a body."""
 
 REACH = 2
 """A collective runs beside so many matmuls, or beside one layer. Its buffers are held for as long."""
 
 
-def length(step: Step) -> int:
+def length(step: Item) -> int:
     """How much of the `REACH` it takes."""
     if isinstance(step, Invoke):
         return REACH * _multiplies(step.body)
     return isinstance(step, Compute) and step.node.call.signature.flops > 0
 
 
-def is_collective(step: Step) -> bool:
+def is_collective(step: Item) -> bool:
     """Whether it starts one. A send is none, and nor is a slice."""
     return isinstance(step, Start) and step.receiver is None and step.step.cost > 0
 
 
-def used(step: Step) -> list[Var]:
+def used(step: Item) -> list[Var]:
     """For their data or their shapes."""
     return [var for var in map(var_of, step.args) if var]
 
 
-def filled(step: Step) -> Sequence[Arg]:
+def filled(step: Item) -> Sequence[Arg]:
     """The buffers that nothing may read before it: its results, and those that it waits for."""
     if isinstance(step, Invoke):
         return [*step.results, *[step.args[position] for position in _awaited(step.body)]]
@@ -39,10 +40,10 @@ def filled(step: Step) -> Sequence[Arg]:
 
 
 def leading_to(
-    steps: Sequence[Step], is_goal: Callable[[Step], bool], needed: Iterable[Arg] = ()
-) -> set[Step]:
+    steps: Sequence[Item], is_goal: Callable[[Item], bool], needed: Iterable[Arg] = ()
+) -> set[Item]:
     """The goals, and all that they or the `needed` buffers depend on."""
-    wanted, found = set(needed), set[Step]()
+    wanted, found = set(needed), set[Item]()
     for step in reversed(steps):
         if is_goal(step) or not wanted.isdisjoint(filled(step)):
             found.add(step)
@@ -53,7 +54,7 @@ def leading_to(
 class Halves:
     """A body as two that run one after the other. The first may start what the second waits for."""
 
-    def __init__(self, body: Graph[Instruction], first: Sequence[Step], second: Sequence[Step]) -> None:
+    def __init__(self, body: Graph[Instruction], first: Sequence[Item], second: Sequence[Item]) -> None:
         self._whole = body
         later = {var for step in second for var in used(step)}
         made = [var for step in first for var in step.results]
@@ -81,7 +82,7 @@ class Halves:
 
 
 class _Half:
-    def __init__(self, steps: Sequence[Step], at_hand: Iterable[Var], returned: Collection[Var]) -> None:
+    def __init__(self, steps: Sequence[Item], at_hand: Iterable[Var], returned: Collection[Var]) -> None:
         self._read = {arg for step in steps for arg in step.args}
         params = [var for var in at_hand if var in self._read or ShapeOf(var) in self._read]
         results = [var for step in steps for var in step.results if var in returned]

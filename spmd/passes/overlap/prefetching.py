@@ -10,7 +10,7 @@ from spmd.ir.graph import Graph, Invoke
 from spmd.ir.instructions import Compute, Executable, Instruction, Start
 from spmd.ir.values import Arg, Var
 
-from .moves import REACH, Halves, Step, filled, is_collective, leading_to, length, used
+from .moves import REACH, Halves, Item, filled, is_collective, leading_to, length, used
 
 
 def prefetch(executable: Executable) -> Executable:
@@ -35,10 +35,10 @@ class _Finder:
     def __init__(self, early: set[Var]) -> None:
         self._early = early
         self._body = cache(self._read_body)
-        self.gathers: set[Step] = set()
+        self.gathers: set[Item] = set()
         """The steps that start to move early buffers."""
 
-    def split(self, steps: Sequence[Step]) -> Iterator[Step]:
+    def split(self, steps: Sequence[Item]) -> Iterator[Item]:
         for step in steps:
             if not isinstance(step, Invoke):
                 self.gathers.update(_follow([step], self._early))
@@ -59,7 +59,7 @@ class _Finder:
         return _Body(halves, [var in early for var in body.results])
 
 
-def _follow(steps: Sequence[Step], early: set[Var]) -> Iterator[Step]:
+def _follow(steps: Sequence[Item], early: set[Var]) -> Iterator[Item]:
     """Add to the early buffers, and give the collectives among them."""
     for step in steps:
         if _is_light(step) and early.issuperset(used(step)):
@@ -68,17 +68,17 @@ def _follow(steps: Sequence[Step], early: set[Var]) -> Iterator[Step]:
                 yield step
 
 
-def _is_light(step: Step) -> bool:
+def _is_light(step: Item) -> bool:
     if isinstance(step, Compute):
         return not (length(step) or step.collects or step.node.call.op.priced_as == "lookup")
     return isinstance(step, Start) and step.receiver is None
 
 
-def _hoisted(steps: Sequence[Step], gathers: set[Step]) -> Iterator[Step]:
+def _hoisted(steps: Sequence[Item], gathers: set[Item]) -> Iterator[Item]:
     """Step number i of those that have a length is preceded by the steps at place i."""
-    heavy: list[Step] = []
-    places: dict[Step, int] = {}
-    makers: dict[Arg, list[Step]] = defaultdict(list)
+    heavy: list[Item] = []
+    places: dict[Item, int] = {}
+    makers: dict[Arg, list[Item]] = defaultdict(list)
     last = latest = 0  # where the gathers before these stood, and where these do
     for step in steps:
         here = places[step] = len(heavy)
@@ -90,7 +90,7 @@ def _hoisted(steps: Sequence[Step], gathers: set[Step]) -> Iterator[Step]:
             makers[var].append(step)
         if length(step):
             heavy.append(step)
-    before: dict[int, list[Step]] = defaultdict(list)
+    before: dict[int, list[Item]] = defaultdict(list)
     for step in steps:
         if not length(step):
             before[places[step]].append(step)
@@ -99,7 +99,7 @@ def _hoisted(steps: Sequence[Step], gathers: set[Step]) -> Iterator[Step]:
     yield from before[len(heavy)]
 
 
-def _reached(heavy: Sequence[Step]) -> int:
+def _reached(heavy: Sequence[Item]) -> int:
     """The earliest place that is within reach of the end."""
     place, left = len(heavy), REACH
     while place and left > 0:
@@ -108,7 +108,7 @@ def _reached(heavy: Sequence[Step]) -> int:
     return place
 
 
-def _move_up(gather: Step, place: int, places: dict[Step, int], makers: dict[Arg, list[Step]]) -> None:
+def _move_up(gather: Item, place: int, places: dict[Item, int], makers: dict[Arg, list[Item]]) -> None:
     """It takes along what it depends on, and stops after any of that which has a length."""
     moving, unseen = {gather}, [gather]
     while unseen:
