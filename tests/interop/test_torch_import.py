@@ -272,6 +272,7 @@ def test_arguments_go_by_position_or_keyword_and_results_are_nested_alike():
         (lambda fn, w: fn(w, spmd.TensorSpec((4, 4))), "has no data"),
         (lambda fn, w: spmd.from_torch(torch.relu, (X,)), "takes a torch.nn.Module"),
         (lambda fn, w: spmd.from_torch(Net(), X), "as a tuple"),
+        (lambda fn, w: spmd.from_torch(Net(lambda _, h: torch.vmap(torch.sin)(h)), (X,)), "torch.vmap at"),
         (lambda fn, w: spmd.from_torch(Net(), (X[:, :3],)), r"test_torch_import.py:\d+: .*cannot export Net"),
         (
             lambda fn, w: spmd.from_torch(Net(lambda _, h: h if h.sum() else -h), (X,)),

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from spmd.mesh.dtypes import Array
 from spmd.tensor.scopes import Scope
@@ -91,7 +91,7 @@ class Reader:
             return self._either(site, *args)
         if not is_overload(op):
             name = f"{getattr(op, '__module__', '').lstrip('_')}.{op.__name__}"
-            refusal = None if name in converters() else op.__name__
+            refusal = None if name in converters() else "torch.vmap" if "_batch_dim" in name else op.__name__
             return self._add(name, {f"arg{n}": arg for n, arg in enumerate(args)}, result, site, refusal)
         named = bound(op, args, kwargs)
         examples = bound(op, *map_arg((fx.args, fx.kwargs), lambda arg: arg.meta.get("val")))
@@ -164,7 +164,7 @@ class Reader:
             self.nodes.pop()
             parts = tree_leaves(self._decomposed(form, named, site))
             parts = [self._like(part, slot, site) for part, slot in zip(parts, node.results, strict=False)]
-            return parts if isinstance(found, list) else parts[0]
+            return parts[0] if isinstance(found, Variable) else parts
         node.refusal, node.pointwise = form, torch.Tag.pointwise in op.tags
         if aliasing and node.results and shares_memory(first, tree_leaves(result)[0]):
             for which, variable in enumerate(tree_leaves(found)):
@@ -206,7 +206,8 @@ class Reader:
                 return list(map(plain, arg))
             return arg.read(self.nodes, site) if isinstance(arg, Variable) else arg
 
-        slots = [x.twin() if isinstance(x, Slot) else slot_of(x) for x in tree_leaves(result)]
+        leaves, nesting = tree_flatten(result)
+        slots = [x.twin() if isinstance(x, Slot) else slot_of(x) for x in leaves]
         args = {name: plain(arg) for name, arg in args.items()}
         self.nodes.append(Node(op, args, slots, site.scope, site.modules, site.differentiable, refusal))
-        return list(map(Variable, slots)) if isinstance(result, list | tuple) else Variable(slots[0])
+        return tree_unflatten(map(Variable, slots), nesting)

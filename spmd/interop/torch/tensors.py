@@ -38,4 +38,6 @@ def array_of(tensor: torch.Tensor) -> Array:
 def shares_memory(x: Any, y: Any) -> bool:
     if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)):
         return False
+    if not (torch._C._has_storage(x) and torch._C._has_storage(y)):  # as under vmap
+        return False
     return bool(x.untyped_storage()._cdata == y.untyped_storage()._cdata)
