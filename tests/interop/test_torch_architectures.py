@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error::spmd.runtime
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_sharded_step_gives_pytorchs_loss_and_gradients(name):
-    module, batch = tiny(name)
+    module, batch = tiny(name, layers=2 if "Deepseek" in name else 1)  # its first layer has no experts
     wanted, step = expected(module, batch), imported_step(module, batch)
     assert list(step.weights) == [name for name, _ in module.named_parameters()]
     plan = step.plan()
