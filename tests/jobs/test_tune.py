@@ -94,7 +94,7 @@ def test_the_space_has_exactly_the_layouts_that_work(framework):
     meshes = [sizes for sizes in product((1, 2, 4), repeat=4) if np.prod(sizes) == 4]
     pipelines = [("1f1b", 1), ("interleaved", 2), *product(("gpipe", "zero_bubble"), (1, 2))]
     for (dp, tp, pp, cp), ep, micro, zero in product(meshes, (1, 2), (1, 2, 3, 4, 6, 12), range(4)):
-        if zero == dp == cp == ep == 1:
+        if zero == dp == cp == ep == 1 or (zero == 2 and pp > 1 and framework == "torchtitan"):
             continue
         groups = [None, 2] if zero and dp * cp == 4 else [None]
         for pipeline, group, cut in product(pipelines[: 1 if pp == 1 else None], groups, {False, tp > 1}):

@@ -44,6 +44,8 @@ class Passes(NamedTuple):
     """Those three are parts of the forward pass: attention, memory-bound kernels, and collectives."""
     hidable: float = 0.0
     """No bound counts the rest. These seconds are of tp's collectives that may run beside compute,"""
+    repeating: float = 0.0
+    """of recomputation that goes op by op,"""
     circling: float = 0.0
     """of a ring that outlasts its attention,"""
     ramping: float = 0.0
@@ -104,16 +106,18 @@ def layer_passes(job: Job, layer: Layer, sizes: Sizes, rates: Rates) -> Passes:
     forward = multiplying + attending + moving + exchanging
     backward = 2 * (multiplying + attending) + moving + switching
     kept = working = _saved_bytes(job, size) + size.scores
+    repeating = 0.0
     if job.recompute == "full":
         backward, kept = backward + forward * (1 if framework.replays_whole_layers else 0.5), size.residual
     elif job.recompute == "selective" and framework.selective == "attention":
         backward, kept = backward + attending, kept - size.scores
     elif job.recompute == "selective":
-        kept = size.residual + size.inner
+        kept, repeating = size.residual + size.inner, (multiplying + exchanging) / 2 + moving
     both = forward + backward
     return Passes(
         *(forward, backward, kept, attending, moving, exchanging),
         hidable=reducing,
+        repeating=repeating,
         circling=3 * max(ring - attending, ring / 10),
         ramping=sqrt(KERNELS * rates.floor * both),
         launching=(both**JITTER + rates.host**JITTER) ** (1 / JITTER) - both,

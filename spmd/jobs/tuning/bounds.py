@@ -94,7 +94,7 @@ class GridBounds:
         accumulating = count * self._own(self._used).max(0) * 2 * self._gradient_bytes / bandwidth
         parts = [*map(total, ("attending", "moving", "exchanging")), loop - busy.max(0), exposed, stepping]
         omitted = [
-            *map(total, ("hidable", "circling", "ramping", "launching")),
+            *map(total, ("hidable", "repeating", "circling", "ramping", "launching")),
             (stages.ahead * backward).sum(1).max(0) * self._defers / 4,
             (job.pp + count * self._chunks / 4) * self._micro_batch * self._sending(),
             accumulating,

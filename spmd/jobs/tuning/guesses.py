@@ -4,7 +4,7 @@ import numpy as np
 
 from spmd.mesh.dtypes import Array
 
-COMMON, BY_TERM, BY_KEY, BY_LAYOUT = 0.1, 0.4, 0.012, 0.015
+COMMON, BY_TERM, BY_KEY, BY_LAYOUT = 0.1, 0.4, 0.02, 0.015
 """How far a first guess is expected to be out: for all layouts alike, in a term of its bound, for each value
 of a key, and in ways that only similar layouts share."""
 SIMILAR = 4

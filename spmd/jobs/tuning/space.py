@@ -13,6 +13,7 @@ from spmd.mesh.dtypes import Array
 from spmd.mesh.errors import SpmdError
 
 from ..division import faults
+from ..frameworks import framework_of
 from ..job import CHOICES, MATERIALIZED, Job
 from ..launch.frameworks import framework_faults
 
@@ -115,11 +116,12 @@ class Space:
 
     def _shardings(self, job: Job) -> list[Keys]:
         ranks = job.dp * job.cp
-        alone = ranks == job.ep == 1
+        alone, stays = ranks == job.ep == 1, job.pp > 1 and framework_of(job).pipelines_stay_gathered
+        distinct = [0, *[1] * (not alone), *[2] * (not stays), 3]
         hybrid = [size for size in divisors(ranks) if 1 < size < ranks]
         return [
             {"zero": zero, "shard_group": group}
-            for zero in self._values("zero", (0, 2, 3) if alone else range(4))
+            for zero in self._values("zero", distinct)
             for group in self._values("shard_group", [None, *hybrid] if zero else [None])
         ]
 
