@@ -47,6 +47,7 @@ class Prices:
         self._whole, self._along = mesh, along
         self.network = Network(mesh, hardware)
         self.kernels = Kernels(self.mesh.shape, hardware, self.software)
+        self._at_full_rate = Kernels(self.mesh.shape, replace(hardware, kernel_latency=0.0), self.software)
         self.placed = cache(self._placed)
         self.reshard = cache(self._reshard)
         self.block = cache(self._block)
@@ -88,8 +89,12 @@ class Prices:
         swaps = [step for step, each in pairs if each.balances and not self.software.zigzag]
         return Exchanges(steps[: -len(declared)] + swaps, [step for step, each in pairs if not each.balances])
 
-    def op(self, call: Call, strategy: Strategy) -> float:
-        """Seconds for a solver, which knows neither an op's neighbours nor the timeline."""
-        computing = self.kernels.alone(call, strategy)
-        before, beside = (sum(map(self.network.seconds, own), 0.0) for own in self.exchanges(call, strategy))
+    def op(self, call: Call, strategy: Strategy, roughly: bool = False) -> float:
+        """Seconds for a solver, which knows neither an op's neighbours nor the timeline.
+
+        If `roughly`, small kernels and collectives run at the rates of large ones.
+        """
+        computing = (self._at_full_rate if roughly else self.kernels).alone(call, strategy)
+        price = self.network.roughly if roughly else self.network.seconds
+        before, beside = (sum(map(price, own), 0.0) for own in self.exchanges(call, strategy))
         return before + max(computing, beside) + CONTENTION * min(computing, beside)

@@ -131,7 +131,7 @@ class Problem:
             )
         if self._tidy and not call.signature.flops:
             return sum(map(prices.network.roughly, prices.exchanges(call, strategy).blocking), held)
-        return prices.op(call, strategy) + held
+        return prices.op(call, strategy, roughly=self._tidy) + held
 
     def _wire(self, values: ValueClass) -> Wiring:
         number, position = values.producer

@@ -29,7 +29,7 @@ def outer(x):
 
 def test_a_scope_has_the_line_the_path_and_the_phase():
     steps = trace(spmd.grad(outer), [X]).steps
-    scopes = [step.scope for step in steps if step.label in ("sin", "cos")]
+    scopes = [step.scope[:4] for step in steps if step.label in ("sin", "cos")]
     line = inspect.getsourcelines(inner)[1] + 1
     assert scopes == [(__file__, line, "outer/inner", phase) for phase in ("forward", "backward")]
 

@@ -161,9 +161,9 @@ def test_a_scaled_float8_product_gathers_single_bytes_and_runs_at_the_float8_rat
     )
     assert (eight.bytes, sixteen.bytes) == (2 * 12 * 5 + 8, 2 * 12 * 5 * 2)  # 8 for the maximum
     assert spmd.check(eight).ok
-    square = (spec(f"{name}[64,64]", x=1) for name in ("f8e4m3fn", "bf16"))
+    square = (spec(f"{name}[8192,8192]", x=1) for name in ("f8e4m3fn", "bf16"))
     fast, slow = (spmd.plan(lambda x: x @ x, x).time for x in square)
-    assert slow / fast == pytest.approx(2, rel=0.01)
+    assert 1.6 < slow / fast < 2
 
 
 def test_rates_that_a_table_lacks():

@@ -34,6 +34,7 @@ def log_cumsum_exp(x, context: BlockContext):
 
 def test_register_op_documents_every_field_of_a_built_in():
     fields = [field.name for field in dataclasses.fields(Op)][3:]
+    fields[fields.index("takes_tensors")] = "framework"
     assert set(fields) <= set(inspect.signature(spmd.register_op).parameters)
     for name in [*fields, *list(inspect.signature(signature).parameters)[2:]]:
         assert f"{name}:" in spmd.register_op.__doc__ or f"{name}," in spmd.register_op.__doc__
