@@ -249,7 +249,6 @@ def _grad_rule(
 def _grad_grad(ops: Ops, g: OutGrads, _: Tensors, *inputs: TensorLike, **attrs: Attr) -> Gradients:
     if inputs[0].shape[2] == 0:
         return []
-    require(not attrs["softcap"], "attention with a softcap has no second derivative; write it with softmax")
     return Backward(ops, inputs[:6], inputs[6], inputs[7:], attrs).second(g)
 
 

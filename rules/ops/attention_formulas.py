@@ -51,8 +51,12 @@ class Backward:
             for c, x in zip(g, (q, k, v), strict=True)
         )
         for_q, slopes = self._grouped(for_q), self._slopes
-        for_slopes = (self._pairs(for_q, k) + self._pairs(queries, for_k)) * scale * weights
+        capped = self._through_cap(weights)
+        for_slopes = (self._pairs(for_q, k) + self._pairs(queries, for_k)) * scale * capped
         for_scores = for_slopes * slopes + self._pairs(incoming, for_v) * self._dropped(weights)
+        for_products = self._through_cap(for_scores)
+        if cap := self._attrs["softcap"]:  # the cap's own slope depends on the products too
+            for_products = for_products - for_slopes * slopes * self._tanh * (2 / cap)
         for_rows = ops.sum(for_slopes, axis=4)
         per_query = ops.unsqueeze(ops.transpose(for_rows, perm=[0, 3, 1, 2]), axis=4)
 
@@ -68,9 +72,9 @@ class Backward:
 
         return [
             lambda: ops.reshape_grad(
-                q, (to_queries(for_scores, k) + to_queries(weights * slopes, for_k)) * scale
+                q, (to_queries(for_products, k) + to_queries(capped * slopes, for_k)) * scale
             ),
-            lambda: (to_keys(for_scores, queries) + to_keys(weights * slopes, for_q)) * scale,
+            lambda: (to_keys(for_products, queries) + to_keys(capped * slopes, for_q)) * scale,
             lambda: to_keys(self._dropped(for_slopes), incoming),
             lambda: ops.reshape_grad(out, -per_query * incoming),
             lambda: ops.reshape_grad(lse, -ops.sum(for_scores, axis=4)),
@@ -80,11 +84,22 @@ class Backward:
         ]
 
     @cached_property
+    def _products(self) -> TensorLike:
+        """The scores before the softcap and the masks."""
+        return self._pairs(self._queries, self._k) * self._scale
+
+    @cached_property
+    def _tanh(self) -> TensorLike:
+        return self._ops.tanh(self._products / self._attrs["softcap"])
+
+    def _through_cap(self, pairs: TensorLike) -> TensorLike:
+        """Times the derivative of the softcap, if there is one."""
+        return pairs - pairs * self._tanh * self._tanh if self._attrs["softcap"] else pairs
+
+    @cached_property
     def _weights(self) -> TensorLike:
         ops, causal, window = self._ops, self._attrs["causal"], self._attrs["window"]
-        scores = self._pairs(self._queries, self._k) * self._scale
-        if cap := self._attrs["softcap"]:
-            scores = ops.tanh(scores / cap) * cap
+        scores = self._tanh * cap if (cap := self._attrs["softcap"]) else self._products
         for mask in self._masks:
             if is_float(mask.dtype):
                 scores = scores + self._as_pairs(mask)
