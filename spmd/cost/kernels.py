@@ -40,18 +40,26 @@ class Kernels:
 
     def seconds(self, call: Call, strategy: Strategy, moved: int) -> float:
         """Of the busiest rank, if the kernel reads and writes so many bytes."""
-        moving = self.moving(call, moved)
         if not call.signature.flops:
-            return self.floor + moving
-        rate, done = self.rate(call.flops_dtype), work(call, self._grid, strategy)
+            return self.floor + self.moving(call, moved)
+        arithmetic, moving = self._busy(call, strategy, moved)
+        return max(piped(self.floor, arithmetic), self.floor + moving)
+
+    def _busy(self, call: Call, strategy: Strategy, moved: int) -> tuple[float, float]:
+        """The seconds of its arithmetic and of its memory traffic, each at the full rate."""
+        rate, done, moving = (
+            self.rate(call.flops_dtype),
+            work(call, self._grid, strategy),
+            self.moving(call, moved),
+        )
         if call.op.priced_as == "attention":
             queries, keys = (self._length(call, strategy, position) for position in (0, 1))
             moving *= (
                 min(done * queries, 1) if done else 0
-            )  # a few queries behind a window leave most keys unread
+            )  # a few queries leave the keys behind a window unread
             rate *= self._hardware.attention_share(self._attention)
             done += IDLE_KEYS[self._attention] / keys
-        return max(piped(self.floor, flops(call, self._grid, strategy) * done / rate), self.floor + moving)
+        return flops(call, self._grid, strategy) * done / rate, moving
 
     def moving(self, call: Call, moved: int) -> float:
         """Seconds to read and write so many bytes."""

@@ -74,19 +74,10 @@ class Network:
 
     def seconds(self, step: Step, scale: int = 1) -> float:
         """Of the step, on a tensor with `scale` times its bytes."""
-        return self._seconds(step, self.group(traffic(step).axes), scale) if step.cost else 0.0
-
-    def roughly(self, step: Step, scale: int = 1) -> float:
-        """The same with one latency for any collective, so that bytes decide even between small ones."""
         if not step.cost:
             return 0.0
-        group = self.group((found := traffic(step)).axes)
-        streaming = self._seconds(step, group._replace(latency=0.0, network_latency=0.0), scale)
-        return step.rounds * found.messages * group.network_latency + streaming
-
-    def _seconds(self, step: Step, group: Group, scale: int) -> float:
-        pattern, _, received, messages = traffic(step)
-        rounds = max(step.rounds, 1)
+        pattern, axes, received, messages = traffic(step)
+        group, rounds = self.group(axes), max(step.rounds, 1)
         received *= scale / rounds
         if pattern == "ring":
             return _ring(group, received, passes=1)

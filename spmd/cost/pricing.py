@@ -1,7 +1,6 @@
 """The prices of single ops and reshards, which a solver adds up and the timeline lays side by side."""
 
-from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from spmd.mesh.layout import Layout
@@ -15,10 +14,13 @@ from spmd.rules.strategies import Strategy, collectives, communicates
 from .hardware import Hardware
 from .kernels import Kernels
 from .network import Network
+from .rough import RoughKernels, RoughNetwork
 from .software import Software
 
 CONTENTION = 0.15
 """The share of its time that a hidden collective still costs, since it takes processors from compute."""
+UNFUSED = 0.5
+"""The share of an elementwise op's time that a solver counts, since it cannot tell which ops will fuse."""
 
 
 class Exchanges(NamedTuple):
@@ -41,21 +43,23 @@ class Prices:
         hardware: Hardware,
         along: int | None = None,
         software: Software | None = None,
+        rough: bool = False,
     ) -> None:
         self.hardware, self.software = hardware, software or Software()
         self.mesh = mesh if along is None else mesh.sliced(along, [0])
         self._whole, self._along = mesh, along
-        self.network = Network(mesh, hardware)
-        self.kernels = Kernels(self.mesh.shape, hardware, self.software)
-        self._at_full_rate = Kernels(self.mesh.shape, replace(hardware, kernel_latency=0.0), self.software)
+        self.network = (RoughNetwork if rough else Network)(mesh, hardware)
+        self.kernels = (RoughKernels if rough else Kernels)(self.mesh.shape, hardware, self.software)
         self.placed = cache(self._placed)
         self.reshard = cache(self._reshard)
         self.block = cache(self._block)
 
-    def without_memory(self) -> "Prices":
-        """The same, where no kernel takes any time to read and write, or to start."""
-        hardware = replace(self.hardware, memory_bandwidth=1e30, kernel_latency=0.0)
-        return Prices(self._whole, hardware, self._along, self.software)
+    @cached_property
+    def rough(self) -> "Prices":
+        """Those by which `plan` follows pins, and rewrites are compared."""
+        if isinstance(self.network, RoughNetwork):
+            return self
+        return Prices(self._whole, self.hardware, self._along, self.software, rough=True)
 
     def _placed(self, spec: TensorSpec, layout: Layout) -> TensorSpec:
         return spec.with_layout(layout, self.mesh)
@@ -63,10 +67,9 @@ class Prices:
     def _block(self, spec: TensorSpec, layout: Layout) -> int:
         return block_bytes(self.placed(spec, layout))
 
-    def _reshard(self, spec: TensorSpec, src: Layout, dst: Layout, roughly: bool = False) -> float:
+    def _reshard(self, spec: TensorSpec, src: Layout, dst: Layout) -> float:
         steps, scale = model_route(spec.shape, self.mesh, src, dst)
-        price = self.network.roughly if roughly else self.network.seconds
-        return sum([price(step, scale * spec.dtype.itemsize) for step in steps], 0.0)
+        return sum([self.network.seconds(step, scale * spec.dtype.itemsize) for step in steps], 0.0)
 
     def send(self, spec: TensorSpec, local: bool = False) -> Step:
         """Each rank's block goes to the rank at the same place in another stage, which may be itself."""
@@ -89,12 +92,8 @@ class Prices:
         swaps = [step for step, each in pairs if each.balances and not self.software.zigzag]
         return Exchanges(steps[: -len(declared)] + swaps, [step for step, each in pairs if not each.balances])
 
-    def op(self, call: Call, strategy: Strategy, roughly: bool = False) -> float:
-        """Seconds for a solver, which knows neither an op's neighbours nor the timeline.
-
-        If `roughly`, small kernels and collectives run at the rates of large ones.
-        """
-        computing = (self._at_full_rate if roughly else self.kernels).alone(call, strategy)
-        price = self.network.roughly if roughly else self.network.seconds
-        before, beside = (sum(map(price, own), 0.0) for own in self.exchanges(call, strategy))
+    def op(self, call: Call, strategy: Strategy) -> float:
+        """Seconds for a solver, which knows neither an op's neighbours nor the timeline."""
+        computing = self.kernels.alone(call, strategy) * (1 if call.signature.flops else UNFUSED)
+        before, beside = (sum(map(self.network.seconds, own), 0.0) for own in self.exchanges(call, strategy))
         return before + max(computing, beside) + CONTENTION * min(computing, beside)

@@ -61,7 +61,7 @@ class Draft:
         """
         try:
             plain = self._without_overlap
-            return Timeline(plain, self._prices.without_memory()).duration, Memory(plain).peak
+            return Timeline(plain, self._prices.rough).duration, Memory(plain).peak
         except SpmdError:
             return None
 

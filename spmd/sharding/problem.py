@@ -70,8 +70,7 @@ class Decision(NamedTuple):
 
 
 class Problem:
-    """If it is `tidy`, layouts follow the pins at any size: slicing is charged, elementwise work is not,
-    and all collectives have the same latency, and none is taken to be hidden.
+    """If it is `tidy`, prices are rough, nothing is taken to be hidden, and slicing and copying are charged.
 
     A reshard outside the loop that changes one of the `held` mesh dims is charged for each micro-batch.
     If copies are `transient`, each micro-batch pays for what its readers make of a value's stored layout.
@@ -90,7 +89,7 @@ class Problem:
         per_byte: float = PER_BYTE,
         check_time: Callable[[], None] = lambda: None,
     ) -> None:
-        self.graph, self.prices, self.options = graph, prices, options
+        self.graph, self.prices, self.options = graph, prices.rough if tidy else prices, options
         self._tidy, self._strict, self._check_time = tidy, strict, check_time
         self._held, self._transient, self._per_byte = held, transient, per_byte
         self._matrix, self._along_held = cache(self._price_pairs), cache(self._strip)
@@ -129,9 +128,7 @@ class Problem:
                 prices.network.seconds(prices.send(prices.placed(call.outputs[0], strategy.outputs[0])))
                 + held
             )
-        if self._tidy and not call.signature.flops:
-            return sum(map(prices.network.roughly, prices.exchanges(call, strategy).blocking), held)
-        return prices.op(call, strategy, roughly=self._tidy) + held
+        return prices.op(call, strategy) + held
 
     def _wire(self, values: ValueClass) -> Wiring:
         number, position = values.producer
@@ -188,9 +185,7 @@ class Problem:
         cover: float,
     ) -> Array:
         prices = self.prices
-        times = np.array(
-            [[prices.reshard(spec, src, dst, self._tidy) for dst in heads] for src in self.timed(tails)]
-        )
+        times = np.array([[prices.reshard(spec, src, dst) for dst in heads] for src in self.timed(tails)])
         times -= HIDDEN * np.minimum(times, cover)
         differ = np.array([[src != dst for dst in heads] for src in tails])
         copies = self._per_byte * np.array([prices.block(spec, dst) for dst in heads], float)

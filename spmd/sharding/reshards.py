@@ -1,7 +1,7 @@
 """The reshards that a decision calls for: from which layout each is made, by which steps, and why."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 from spmd.cost.pricing import Prices
@@ -90,7 +90,7 @@ class Reshards:
 
     def _grow(self, spec: TensorSpec, made: Layout, first: Layout, wanted: Sequence[Layout]) -> _Tree:
         """Make `first`, and then always the wanted layout that is cheapest to reach from one at hand."""
-        price = partial(self._prices.reshard, roughly=True)
+        price = self._prices.rough.reshard
         seconds, parents = price(spec, made, first), {first: made}
         while pairs := [(src, dst) for dst in wanted if dst not in parents for src in (made, *parents)]:
             src, dst = min(pairs, key=lambda pair: price(spec, *pair))

@@ -144,7 +144,7 @@ class GridBounds:
         pp, chunks, count = self._job.pp, self._chunks, self._microbatches
         lead = np.where(self._defers, pp - 1, (pp - 1 - self._stages.places) * np.where(chunks > 1, 2, 1))
         steady = np.minimum((chunks - 1) * np.minimum(count, pp) + lead + 1, count * chunks)
-        return np.where(self._gpipe, count * chunks, steady)
+        return np.asarray(np.where(self._gpipe, count * chunks, steady))
 
     def _sharding(self, sizes: Array, shards: Array, stride: int) -> Array:
         """Seconds of the collectives on each block's weights: for a micro-batch, before all, and after all.
