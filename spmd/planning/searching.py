@@ -94,8 +94,8 @@ class Search:
             if not rounds.affords(rounds.whole):
                 self._solve_in_rounds(rounds, roles)
             if Rounds(self.graph, grid, roles, SLOW).affords(rounds.whole):
-                total = self._solve(partial(options, self.graph, grid, roles, rounds.whole))
-                self._bound = max(self._bound, total / len(self.graph.program.settings.submeshes))
+                bound = self._solve(partial(options, self.graph, grid, roles, rounds.whole))
+                self._bound = max(self._bound, bound)
         self.is_finished = monotonic() < deadline
 
     def run_like(self, other: "Search", deadline: float) -> None:
@@ -146,7 +146,7 @@ class Search:
                 solve(turn)
 
     def _solve(self, choices: Callable[[], list[list[Strategy]]]) -> float:
-        """Offer what the solver finds among these. Returns its lower bound on all stages' time together."""
+        """Offer what the solver finds among these. Returns its lower bound, in the timeline's terms."""
         from spmd.sharding.footprint import Footprint
         from spmd.sharding.formulation import Formulation
         from spmd.sharding.solver import Solution, Solver
@@ -185,7 +185,9 @@ class Search:
             least = solver.smallest()
             if peak_of(least) <= limit:
                 peak_of(solver.fastest(least.peak * (1 + 1e-6)))
-        return float(first.bound)
+        if first.picks is None or first.seconds <= 0:
+            return 0.0
+        return float(first.bound / first.seconds * self._offer(problem.decision(first.picks)).plain.seconds)
 
     def _report(self, doing: str) -> None:
         best = self.best

@@ -34,6 +34,8 @@ class Solution(NamedTuple):
     bound: float
     """No solution takes fewer seconds."""
     peak: float = 0.0
+    seconds: float = 0.0
+    """The sum of its own prices."""
 
 
 class _Candidate(NamedTuple):
@@ -78,7 +80,8 @@ class Solver:
         seconds = program.floor + bound * program.seconds
         if values is None:
             return Solution(None, seconds)
-        return Solution(program.picks_of(values), seconds, program.profile(values).max() * program.bytes)
+        peak, own = program.profile(values).max() * program.bytes, float(program.costs @ values)
+        return Solution(program.picks_of(values), seconds, peak, program.floor + own * program.seconds)
 
     def _solve(self, costs: Array, ceiling: float, whole: bool) -> tuple[Array | None, float]:
         """The best solution in the time that is left, and a bound on those in the same columns."""
