@@ -31,6 +31,8 @@ def host_array(value: object) -> Array:
     """`as_array`, which also reads a torch tensor of any dtype from any device."""
     if not is_tensor(value):
         return as_array(value)
+    if type(value).__name__ == "DTensor":
+        raise SpmdError("a DTensor cannot be read as an array; convert it with spmd.from_dtensor")
     try:
         return as_array(to_numpy(value))
     except (TypeError, RuntimeError) as error:

@@ -74,6 +74,18 @@ def not_into_copies(net, h):
     return h
 
 
+def through_what_returns_its_argument(net, h):
+    h = h.clone()
+    F.dropout(h, 0.0).add_(1)
+    F.dropout1d(h, training=False).mul_(2)
+    F.alpha_dropout(h).sub_(3)
+    torch.einsum("ab->ba", h)[1].mul_(3)
+    torch.einsum("ii->i", h[:, :4]).add_(1)
+    torch.atleast_2d(h, h + 1)[0].mul_(0.5)
+    torch.broadcast_tensors(h + 1, h)[1].add_(1)
+    return h
+
+
 def by_masks_and_indices(net, h):
     h = h.clone()
     h[h > 0.5] = 0
@@ -84,6 +96,7 @@ def by_masks_and_indices(net, h):
 def with_out(net, h):
     scale = torch.empty(4, 6)
     torch.sigmoid(h.detach(), out=scale)
+    torch.where(h > 0, h.detach(), scale, out=scale)
     return h * scale
 
 
@@ -136,6 +149,7 @@ BODIES = [
     seen_by_other_views,
     into_chunks_and_diagonals,
     not_into_copies,
+    through_what_returns_its_argument,
     by_masks_and_indices,
     with_out,
     without_grad,
@@ -167,6 +181,47 @@ def test_a_backward_that_cannot_be_exported_is_reported():
         spmd.from_torch(Net(lambda net, h: Branching.apply(h, 0.5)), (X,))
 
 
+def test_backward_hooks_are_reported():
+    net = Net(lambda net, h: (h.register_hook(torch.neg), h)[1])
+    net.down.register_full_backward_hook(lambda *_: None)
+    net.up.weight.register_hook(torch.neg)
+    with pytest.warns(UserWarning, match="hooks are not imported.* down, up.weight, a tensor in forward"):
+        spmd.from_torch(net, (X,))
+
+
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_an_argument_that_changes_only_gradients_is_not_dropped(layer):
+    with pytest.raises(spmd.SpmdError, match="with scale_grad_by_freq"):
+        spmd.from_torch(layer(4, 2, scale_grad_by_freq=True), (torch.tensor([[1, 1]]),))
+
+
+def test_running_statistics_cannot_be_read_after_their_update():
+    assert_like_pytorch(Net(lambda net, h: net.norm(net.norm(h).sin()), norm=nn.BatchNorm1d(6)), {"x": X})
+    with pytest.raises(spmd.SpmdError, match="reading running_mean after its update"):
+        spmd.from_torch(Net(lambda net, h: net.norm(h) + net.norm.running_mean, norm=nn.BatchNorm1d(6)), (X,))
+
+
+def test_a_write_to_a_buffer_that_shares_memory_is_refused():
+    table = torch.ones(2, 6)
+    net = Net(lambda net, h: (net.all.mul_(2), h * net.row)[1], all=nn.Buffer(table), row=nn.Buffer(table[0]))
+    with pytest.raises(spmd.SpmdError, match="writes to all, which shares memory with row"):
+        spmd.from_torch(net, (X,))
+
+
+def test_torchs_transformer_with_a_causal_mask_and_no_hint():
+    def body(net, h):
+        return net.stack(h[None], mask=nn.Transformer.generate_square_subsequent_mask(4))
+
+    layer = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0, batch_first=True)
+    assert_like_pytorch(Net(body, stack=nn.TransformerEncoder(layer, 1)), {"x": X})
+
+
+def test_a_failed_export_names_the_users_place_and_prints_no_graph(capsys):
+    with pytest.raises(spmd.SpmdError, match=r"^torch\.export cannot export Sequential"):
+        spmd.from_torch(nn.Sequential(nn.BatchNorm1d(4, momentum=None)), (X,))
+    assert "def forward" not in capsys.readouterr().err
+
+
 def test_autocast_multiplies_in_bfloat16():
     def body(net, h):
         with torch.autocast("cpu", torch.bfloat16):
@@ -179,6 +234,7 @@ def test_autocast_multiplies_in_bfloat16():
     }
 
 
+@pytest.mark.filterwarnings("error:The tensor attribute")
 def test_a_recurrent_layer_is_decomposed():
     assert_like_pytorch(Net(lambda net, h: net.cell(h)[0], cell=nn.LSTM(6, 6)), {"x": X})
 
@@ -279,6 +335,12 @@ def test_arguments_go_by_position_or_keyword_and_results_are_nested_alike():
             "branches on the values",
         ),
         (lambda fn, w: spmd.from_torch(Net(), (X,), recompute="upp"), "no module that runs is called 'upp'"),
+        (
+            lambda fn, w: spmd.from_torch(
+                Net(lambda _, h: F.ctc_loss(h[:, None], torch.ones(1, 2).long(), [4], [2])), (X,)
+            ),
+            "result of aten._ctc_loss.default depends on the data",
+        ),
         (lambda fn, w: spmd.from_torch(Net(), (X,), stages=2), "stages takes a module's name"),
         (lambda fn, w: spmd.plan(Net(), X.numpy(), mesh=MESH), "spmd.from_torch"),
     ],
@@ -286,6 +348,21 @@ def test_arguments_go_by_position_or_keyword_and_results_are_nested_alike():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(spmd.SpmdError, match=message):
         call(*spmd.from_torch(Net(), (X,)))
+
+
+def test_a_dtensor_is_refused_with_the_way_to_convert_it():
+    from torch.distributed.tensor import DTensor, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    fn, weights = spmd.from_torch(Net(), (X,))
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        x = DTensor.from_local(X, init_device_mesh("cpu", (1,)))
+        for run in (fn, spmd.plan(fn, weights, X.numpy(), mesh=MESH).run):
+            with pytest.raises(spmd.SpmdError, match="from_dtensor"):
+                run(weights, x)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_setting_is_part_of_the_graph():

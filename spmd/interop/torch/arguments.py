@@ -11,12 +11,11 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
 from spmd.mesh.dtypes import as_array
 from spmd.mesh.errors import SpmdError, suggest
 from spmd.mesh.spec import TensorSpec, replicated
-from spmd.rules.torch_arrays import to_torch
+from spmd.rules.torch_arrays import host_array, to_torch
 from spmd.tensor.dispatch import Operand
 
 from .aten.table import typed
 from .graph import Slot, Value
-from .tensors import array_of
 
 
 def example_tensors(examples: Any, device: torch.device) -> Any:
@@ -88,7 +87,7 @@ def _read(value: Any, slot: Slot, what: str) -> Value:
     if isinstance(value, TensorSpec) or (isinstance(value, torch.Tensor) and value.is_meta):
         raise SpmdError(f"{what} has no data; pass specs to spmd.plan or spmd.search")
     if not isinstance(value, Operand):
-        value = array_of(value) if isinstance(value, torch.Tensor) else as_array(value)
+        value = np.array(host_array(value), order="C") if isinstance(value, torch.Tensor) else as_array(value)
     found, wanted = (replicated(x.shape, x.dtype) for x in (value, slot))
     if found.shape != wanted.shape:
         raise SpmdError(

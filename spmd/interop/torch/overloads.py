@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .tensors import shares_memory
 
-_LAZY = ("to", "type_as", "contiguous", "dropout", "flatten", "positive", "resolve_conj", "resolve_neg")
+_LAZY = ("to", "type_as", "contiguous", "flatten", "positive", "resolve_conj", "resolve_neg")
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 Overload: TypeAlias = torch._ops.OpOverload
 Fx: TypeAlias = torch.fx.GraphModule
@@ -72,9 +73,20 @@ def changes_shape_only(op: Overload) -> bool:
     return torch.Tag.inplace_view in op.tags or schema(op).name == "requires_grad_"
 
 
-def returns_itself(op: Overload, first: Any, result: Any) -> bool:
+def returns_itself(op: Overload, examples: Mapping[str, Any], result: Any) -> bool:
     """Whether the call gave back its very argument, as a cast to a tensor's own dtype does."""
-    return schema(op).name in _LAZY and shares_memory(first, result) and first.shape == result.shape
+    name = schema(op).name
+    if name in _DROPOUTS:  # export's stand-in for the result may be a copy
+        return not (examples["train"] and examples["p"])
+    first: Any = next(iter(examples.values()), None)
+    return name in _LAZY and shares_memory(first, result) and bool(first.shape == result.shape)
+
+
+def updated_statistics(op: Overload, examples: Mapping[str, Any]) -> list[str]:
+    """The arguments that a norm overwrites without its schema saying so. Its result does not need them."""
+    switch = {"batch_norm": "training", "instance_norm": "use_input_stats"}.get(schema(op).name)
+    names = ["running_mean", "running_var"] if switch and examples[switch] else []
+    return [name for name in names if examples[name] is not None]
 
 
 def decompositions(op: Overload, examples: Mapping[str, Any]) -> Iterator[Fx]:

@@ -14,7 +14,7 @@ from spmd.tensor.scopes import Scope
 
 from .aliases import Variable, View
 from .aten.table import converters
-from .forms import failure, form_of
+from .forms import failure, form_of, ignored_argument, untracked_view
 from .graph import Node, Slot, leading_to
 from .overloads import (
     Fx,
@@ -27,6 +27,7 @@ from .overloads import (
     is_overload,
     returns_itself,
     schema,
+    updated_statistics,
 )
 from .places import place_of
 from .tensors import array_of, shares_memory, slot_of
@@ -95,6 +96,10 @@ class Reader:
             return self._add(name, {f"arg{n}": arg for n, arg in enumerate(args)}, result, site, refusal)
         named = bound(op, args, kwargs)
         examples = bound(op, *map_arg((fx.args, fx.kwargs), lambda arg: arg.meta.get("val")))
+        for name in updated_statistics(op, examples):
+            old, refusal = named[name], f"reading {name} after its update by {op}"
+            old.write(self.nodes, site, self._add(schema(op).name, {}, old.slot, site, refusal).slot)
+            named[name] = examples[name] = None
         if not schema(op).written:
             return self._call(op, named, examples, result, site)
         if changes_shape_only(op):
@@ -148,7 +153,7 @@ class Reader:
     ) -> Any:
         """A call that writes nothing. `examples` and `result` are PyTorch's stand-ins for its tensors."""
         name, first = schema(op).name, next(iter(examples.values()), None)
-        if aliasing and returns_itself(op, first, result):  # so its gradient goes on, even under no_grad
+        if aliasing and returns_itself(op, examples, result):  # so its gradient goes on, even under no_grad
             return next(iter(named.values()))
         if name.startswith("as_strided") and named["storage_offset"] is not None:
             named = named | {"storage_offset": named["storage_offset"] - examples["self"].storage_offset()}
@@ -156,8 +161,11 @@ class Reader:
         node = self.nodes[-1]
         key = form_of(op, node, first)
         if key not in self._forms:
-            self._forms[key] = failure(op, node, first)
-            if self._forms[key] and self._depth < MAX_DEPTH:
+            ignored = ignored_argument(op, node)
+            view = untracked_view(op, examples, result) if aliasing else None
+            self._forms[key] = ignored or failure(op, node, first) or view
+            # A decomposition has the op's values, but may lose an argument that changes only gradients.
+            if self._forms[key] and self._depth < MAX_DEPTH and (not ignored or schema(op).written):
                 self._forms[key] = self._decomposition(op, named, examples, site) or self._forms[key]
         form = self._forms[key]
         if not isinstance(form, str | None):
