@@ -38,7 +38,7 @@ def check_plan(plan: Plan, args: Sequence[object], rng: np.random.Generator) -> 
     plan.require_room()
     held = sum(held_bytes(source.results[0].spec) for source in written.inputs)
     require_bytes(2 * held, f"the inputs of {written.name}")
-    given = read_arguments(*plan.reference, filled(plan, args or plan.inputs, rng))
+    given = read_arguments(*plan.reference, filled(plan, args or plan.sample_arguments(rng), rng))
     arrays = [whole(value) for value in given]
     expected = evaluate(written, arrays)
     tolerance, watcher = tolerance_of(written, given, expected), Watcher()

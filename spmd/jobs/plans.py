@@ -1,9 +1,11 @@
 """From a job to its executable, which no hardware changes, and to its plan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+
+import numpy as np
 
 from spmd.cost.kinds import buffer_kinds
 from spmd.cost.memory import Memory
@@ -25,6 +27,7 @@ from .frameworks import framework_of, software_of
 from .job import Job
 from .precision import Precision
 from .ranks import Ranks
+from .samples import sample_arguments
 from .training import BATCH, DONATE, Training
 
 
@@ -59,10 +62,17 @@ class JobPlan(Plan):
         self._adopt(executable, Prices(mesh, job.hardware, along, software_of(job)))
         self._short = shortened(executable)
 
+    def sample_arguments(self, rng: np.random.Generator) -> Sequence[object]:
+        return sample_arguments(self._training, rng)
+
+    @cached_property
+    def _training(self) -> Training:
+        job = self._job
+        return Training(job, job.architecture.layers, Ranks(job, job.pp), self._precision)
+
     @cached_property
     def reference(self) -> Reference:  # type: ignore[override]
-        job = self._job
-        training = Training(job, job.architecture.layers, Ranks(job, job.pp), self._precision)
+        training = self._training
         return Reference(training.step, trace(training.step, training.arguments()))
 
     @cached_property

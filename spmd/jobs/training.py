@@ -69,7 +69,7 @@ class Training:
         if self.model.learned_positions:
             batch["positions"] = batch["tokens"]
         batch["labels"] = ranks.spec((*rows, 1), "int64", ranks.dp, ranks.cp)
-        return state, state, state, batch, dict(self._table_specs()), ranks.spec((), dtype)
+        return state, state, state, batch, dict(self.table_specs()), ranks.spec((), dtype)
 
     def step(
         self, weights: State, means: State, squares: State, batch: Tensors, tables: Tensors, rate: Tensor
@@ -203,7 +203,7 @@ class Training:
                 roots.append({name: np.sqrt(abs(square)) for name, square in own.items()})
         return roots
 
-    def _table_specs(self) -> Iterator[tuple[str, TensorSpec]]:
+    def table_specs(self) -> Iterator[tuple[str, TensorSpec]]:
         ranks, length, dtype = self.ranks, self.job.sequence, self.precision.compute
         for layer in self.layers:
             if layer.rope_theta is not None:

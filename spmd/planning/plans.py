@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from spmd.cost.kinds import buffer_kinds
 from spmd.cost.memory import Memory
 from spmd.cost.peak import memory_by_kind
@@ -81,6 +83,10 @@ class Plan(Drawable):
     def input_specs(self) -> list[TensorSpec]:
         """`inputs`, flat."""
         return self.executable.specs(self.executable.params)[: len(self.program.inputs)]
+
+    def sample_arguments(self, rng: np.random.Generator) -> Sequence[object]:
+        """What a check runs on if it is given nothing. A spec stands for any random data."""
+        return tuple(self.inputs)
 
     @property
     def outputs(self) -> Any:

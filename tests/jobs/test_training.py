@@ -121,7 +121,8 @@ def test_float8_is_multiplied_and_gathered_as_such():
 
 def test_the_estimates_own_plan_runs_and_loops():
     plan = spmd.estimate(**keys("llama", dp=2, tp=2, zero=1, global_batch=2)).plan
-    assert spmd.check(plan).ok
+    report = spmd.check(plan)
+    assert report.ok and report.max_error < 0.05
     assert list(plan.outputs[1:4]) == list(plan.inputs[:3])
 
 
