@@ -11,6 +11,7 @@ from spmd.jobs.job import read_job
 from spmd.jobs.launch.frameworks import emit
 from spmd.jobs.runs import read_runs
 from spmd.mesh.errors import SpmdError
+from spmd.mesh.json_lines import BadLine
 from spmd.view.estimates import draw_estimate, draw_job_check
 from spmd.view.runs import draw_runs
 
@@ -67,7 +68,12 @@ def command(subject: str, checked: bool, target: str | None, as_json: bool, **op
 
 def _compare_runs(path: str, keys: dict[str, Any], as_json: bool) -> int:
     runs, bad_lines = on_first(lambda: read_runs(path, keys))
-    compared = [compare(run) for run in progress(runs, "Estimating")]
+    compared = []
+    for run in progress(runs, "Estimating"):
+        try:
+            compared.append(compare(run))
+        except SpmdError as error:
+            bad_lines = sorted([*bad_lines, BadLine(run.line, str(error))])
     if not as_json:
         return show_file_report(draw_runs(path, compared), path, bad_lines, ok=True)
     report: dict[str, object] = {

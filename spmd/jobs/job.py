@@ -14,6 +14,7 @@ from spmd.mesh.process_mesh import is_integer
 from spmd.mesh.words import int_if_whole
 
 from .architecture import Architecture
+from .config_values import MAX_SIZE
 from .configs import read_architecture, read_config
 
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -138,4 +139,6 @@ def _checked(key: str, value: object) -> object:
     if not is_integer(number) or not (0 <= number <= 3 if key == "zero" else number >= 1):
         allowed = "0, 1, 2 or 3" if key == "zero" else "a whole number of 1 or more"
         raise SpmdError(f"{key} must be {allowed}, not {value!r:.60}")
+    if number > MAX_SIZE:
+        raise SpmdError(f"{key} is above the limit of {MAX_SIZE:,}")
     return int(number)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from math import inf
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,6 +11,9 @@ from spmd.mesh.json_lines import BadLine, read_records
 
 from .division import require_workable
 from .job import Job, read_job
+
+SHORTEST, LONGEST = 1e-9, 1e9
+"""The seconds that a measured step may take."""
 
 
 class Measured(NamedTuple):
@@ -30,6 +32,7 @@ class Run(NamedTuple):
     source: str
     family: str
     """The runs of a family differ only in their layout."""
+    line: int
 
 
 class RunFile(NamedTuple):
@@ -49,7 +52,7 @@ def read_run(record: object, line: int, overrides: Mapping[str, Any] | None = No
     job = read_job({**record["job"], **(overrides or {})})
     require_workable(job)
     name, source, family = (str(record.get(key) or "") for key in ("id", "source", "family"))
-    return Run(job, _measured(record.get("measured")), name or f"line {line}", source, family)
+    return Run(job, _measured(record.get("measured")), name or f"line {line}", source, family, line)
 
 
 def _measured(given: object) -> Measured:
@@ -59,9 +62,15 @@ def _measured(given: object) -> Measured:
         raise SpmdError(f'"measured" has no key {key!r:.40}. {suggest(key, Measured._fields)}')
     seconds, allocated, reserved, fits = map(given.get, Measured._fields)
     if seconds is not None and (
-        isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < inf
+        isinstance(seconds, bool)
+        or not isinstance(seconds, Real)
+        or seconds < SHORTEST
+        or not seconds <= LONGEST
     ):
-        raise SpmdError(f"step_time must be a positive number of seconds, not {seconds!r:.40}")
+        raise SpmdError(
+            f"step_time must be a positive number of seconds, from {SHORTEST:g} to {LONGEST:g}, "
+            f"not {seconds!r:.40}"
+        )
     if fits not in (None, True, False):
         raise SpmdError(f"fits must be true or false, not {fits!r:.40}")
     return Measured(

@@ -6,6 +6,7 @@ from rich.text import Text
 from spmd.jobs.calibration import Calibration, describe_skipped
 
 from .bars import percent, section
+from .escaping import printable
 from .plan_listing import seconds
 from .style import BAD, FAINT, GOOD, NOTE, counted, table
 
@@ -54,5 +55,7 @@ def _runs(found: Calibration) -> RenderableType:
     for run, measured, before, left_out in outcomes:
         error = left_out / measured - 1
         after = Text(f"✗ {error:+.1%}", BAD) if abs(error) > FAR_OFF else Text(f"{error:+.1%}")
-        grid.add_row(Text(run), seconds(measured), Text(f"{before / measured - 1:+.1%}", FAINT), after)
+        grid.add_row(
+            Text(printable(run)), seconds(measured), Text(f"{before / measured - 1:+.1%}", FAINT), after
+        )
     return grid

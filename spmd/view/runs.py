@@ -22,13 +22,13 @@ def draw_runs(path: str, compared: Sequence[Compared]) -> RenderableType:
     headers = ">time", ">estimate", ">error", ">memory", ">estimate", ">error", "fits"
     wide, narrow = table("run", "layout", *headers), table("run", *headers[:3], ">memory error", "fits")
     for each in compared:
-        name, cells = Text(each.run.id), _cells(each)
+        name, cells = Text(printable(each.run.id)), _cells(each)
         wide.add_row(name, Text(_layout(each), FAINT), *cells)
         narrow.add_row(name, *cells[:3], *cells[5:])
     summary = table("source", ">runs", ">time error", ">bias", ">memory error", ">fits right")
     sources = errors_by_source(compared)
     for source, errors in sources.items() if len(sources) > 1 else ():
-        summary.add_row(Text(source or "none"), *_error_cells(errors))
+        summary.add_row(Text(printable(source) or "none"), *_error_cells(errors))
     summary.add_row(Text("all"), *_error_cells(overall(compared)), style="bold")
     note = "Errors are means. For the times of all, each source counts once."
     return Group(title, Text(), Either(wide, narrow), Text(), summary, Text(), Text(note, FAINT))

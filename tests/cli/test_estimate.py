@@ -96,8 +96,11 @@ def test_runs_are_shown_beside_their_estimates(cli, runs):
         (json.dumps({"job": keys("llama"), "measured": {"step_time": "2s"}}), "positive number of seconds"),
         (json.dumps({"job": keys("llama"), "measured": {"steptime": 2}}), "Did you mean 'step_time'"),
         (json.dumps({"job": keys("llama"), "measured": {"peak_memory": 61.5}}), "counts bytes"),
+        (json.dumps({"job": keys("llama"), "measured": {"step_time": 10**400}}), "step_time must be"),
+        (json.dumps({"job": keys("llama", sequence=10**14), "measured": {}}), "sequence is above the limit"),
+        (json.dumps({"job": keys("llama", sequence=2**31, attention="plain"), "measured": {}}), "limit"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_bad_line_is_named_and_loses_no_other(cli, runs, line, complaint):
     runs.write_text(runs.read_text("utf-8-sig") + line)
@@ -105,3 +108,9 @@ def test_a_bad_line_is_named_and_loses_no_other(cli, runs, line, complaint):
     assert (
         done.status == 2 and "runs.jsonl:5: " in done.err and complaint in done.err and "3 runs" in done.out
     )
+
+
+def test_a_newline_in_a_name_stays_on_its_row(cli, runs):
+    runs.write_text(runs.read_text("utf-8-sig").replace("[b]1", r"x\ny").replace('"b"', r'"u\nv"'))
+    out = cli("estimate", runs).out
+    assert r"x\ny" in out and r"u\nv" in out
