@@ -167,3 +167,16 @@ def test_a_check_of_thousands_of_ranks_narrows_dp_and_keeps_its_roles():
         read_job(keys("mixtral", dp=1024, global_batch=1024, ep=4, zero=3, shard_group=8))
     )
     assert (small.dp, small.shard_group, small.ep) == (4, 2, 2) and report.ok
+
+
+@pytest.mark.parametrize(
+    ("job", "change", "caveat"),
+    [
+        ({"dtype": "fp8"}, {"hardware": "a100-cluster"}, "no float8 rate"),
+        ({"tp": 2, "pp": 2}, {"framework": "transformers"}, "cannot run as estimated: transformers"),
+        ({"framework": "megatron", "pp": 2}, {"schedule": "gpipe"}, "cannot run as estimated: Megatron"),
+    ],
+)
+def test_a_job_that_cannot_run_is_not_trusted(job, change, caveat):
+    possible, impossible = (spmd.estimate(**keys("mistral", **own)).trust for own in (job, job | change))
+    assert caveat in " ".join(impossible) and caveat not in " ".join(possible)
