@@ -10,10 +10,10 @@ from spmd.jobs.launch.frameworks import emit, require_model
 from spmd.jobs.tuning.tuner import BUDGET, MAX_BUDGET, tune_job
 from spmd.mesh.process_mesh import MAX_RANKS
 from spmd.view.estimates import as_flags
-from spmd.view.tuning import draw_tuning
+from spmd.view.tuning import draw_tuning, layout_options
 
 from .emitting import emit_option, keys_for, show_script
-from .job_options import MESH_KEYS, job_keys, job_options, require_batch
+from .job_options import job_keys, job_options, require_batch
 from .options import Command, Integer, json_option
 from .output import complain, on_first, progress_bar, show, show_json
 
@@ -71,12 +71,9 @@ def _estimate_command(model: str, keys: dict[str, Any], best: Job) -> str:
     given = {key: keys[key] for key in KEYS if key in keys and key not in LAYOUT_KEYS}
     if "hardware" in given:
         given["hardware"] = shlex.quote(given["hardware"])
-    mesh = ",".join(f"{key}={getattr(best, key)}" for key in MESH_KEYS if getattr(best, key) > 1)
-    chosen = {
-        key: getattr(best, key) for key in LAYOUT_KEYS if getattr(best, key) != getattr(Job, key, False)
-    }
-    layout = {"mesh": mesh or None} | {key: value for key, value in chosen.items() if key not in MESH_KEYS}
-    flags = [as_flags({key: value}) for key, value in (given | layout).items() if value is not None]
+    flags = [
+        as_flags({key: value}) for key, value in (given | layout_options(best)).items() if value is not None
+    ]
     lines = [f"spmd estimate {shlex.quote(model)}"]
     for flag in flags:
         lines[-1:] = [f"{lines[-1]} {flag}"] if len(lines[-1]) + len(flag) < 76 else [lines[-1], flag]

@@ -7,11 +7,12 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from spmd.jobs.estimates import Estimate
-from spmd.jobs.job import Job
+from spmd.jobs.job import LAYOUT_KEYS, Job
+from spmd.jobs.trust import MEMORY_ERROR
 from spmd.jobs.tuning.results import Tuning
 
 from .bars import section
-from .estimates import software_text, title_text
+from .estimates import as_flags, software_text, title_text
 from .plan_listing import seconds
 from .style import BAD, FAINT, GOOD, NOTE, Either, counted, human_bytes, table, verdict_text
 from .summaries import warning_section
@@ -34,10 +35,33 @@ def draw_tuning(tuning: Tuning) -> RenderableType:
         *section("Best", _best(first) if ranked else verdict_text(False, "nothing fits")),
         Text(),
         Either(*(_layouts(ranked, missed, wide) for wide in (True, False))),
+        *(
+            section("Room", _room(first, tuning.with_room))
+            if ranked and tuning.with_room is not first
+            else ()
+        ),
         *(section("Too large", Text("\n").join(map(_why, missed, missed.values()))) if missed else ()),
         *section("Search", _extent(tuning)),
         *section("Trust", Text("\n").join(trust)),
     )
+
+
+def layout_options(job: Job) -> dict[str, object]:
+    """The options that give a job's layout, without those at their defaults."""
+    chosen = {key: getattr(job, key) for key in LAYOUT_KEYS if getattr(job, key) != getattr(Job, key)}
+    mesh = ",".join(f"{dim}={chosen.pop(dim)}" for dim in ("dp", "tp", "pp", "cp") if dim in chosen)
+    return {"mesh": mesh or None} | chosen
+
+
+def _room(best: Estimate, roomy: Estimate | None) -> Text:
+    tight = Text(f"Row 1 is within {MEMORY_ERROR:.0%} of the GPU's memory", NOTE)
+    if roomy is None:
+        return Text.assemble(tight, ", as is every estimated layout that fits.")
+    cost = (
+        f"needs {human_bytes(roomy.needed_memory)}, for {roomy.step_time / best.step_time - 1:.1%} more time"
+    )
+    flags = as_flags(layout_options(roomy.record)) or "every layout option at its default"
+    return Text.assemble(tight, f". The fastest estimated layout with room {cost}:\n", (flags, "bold"))
 
 
 def _best(found: Estimate) -> Text:

@@ -78,3 +78,14 @@ def test_nothing_fits(tune):
 def test_what_cannot_be_emitted_is_refused_before_the_search(tune, more, message):
     status, out, err = tune(more, model_type="gemma2")
     assert (status, out) == (2, "") and message in err
+
+
+def test_a_winner_that_barely_fits_comes_with_a_layout_that_has_room(tune):
+    fixed = "--mesh dp=4,tp=1,pp=1"
+    needed = json.loads(tune(f"{fixed} --json", "80GB")[1])["ranking"][0]["needed_memory"]
+    assert "Room" not in tune(fixed, "80GB")[1]
+    limit = needed + 2**20
+    report = json.loads(tune(f"{fixed} --json", limit)[1])
+    assert report["ranking"][0]["needed_memory"] == needed
+    assert report["with_room"]["needed_memory"] < limit / 1.05
+    assert "more time: --mesh dp=4 --zero 1 --recompute full" in " ".join(tune(fixed, limit)[1].split())

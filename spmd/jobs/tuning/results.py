@@ -7,6 +7,7 @@ from typing import Any
 
 from ..estimates import Estimate
 from ..job import LAYOUT_KEYS, Job
+from ..trust import MEMORY_ERROR
 from .space import MESH_KEYS
 
 RANKED, NEAR_MISSES = 8, 3
@@ -43,6 +44,11 @@ class Tuning:
         return [found for found in fitting if found in shown]
 
     @property
+    def with_room(self) -> Estimate | None:
+        """The fastest layout that would still fit if its memory were underestimated by the usual error."""
+        return next(filter(_has_room, self.kept), None)
+
+    @property
     def near_misses(self) -> list[Estimate]:
         """Layouts that would win with more memory, or if nothing fits those that need the least."""
         best = self.best_time
@@ -73,7 +79,7 @@ class Tuning:
     def with_estimate(self, found: Estimate) -> "Tuning":
         ordered = sorted([*self.kept, found], key=lambda each: (each.step_time, each.peak_memory))
         every = Tuning(self.layouts, kept=tuple(ordered))
-        wanted = {*every.fitting[:FASTEST], *every.ranking, *every.near_misses}
+        wanted = {*every.fitting[:FASTEST], *every.ranking, *every.near_misses, every.with_room}
         return Tuning(self.layouts, self.estimated + 1, tuple(each for each in ordered if each in wanted))
 
     def to_json(self) -> dict[str, Any]:
@@ -82,6 +88,7 @@ class Tuning:
             "job": self.fitting[0].job if self.fitting else None,
             "ranking": list(map(_row, self.ranking)),
             "near_misses": list(map(_row, self.near_misses)),
+            "with_room": _row(self.with_room) if self.with_room else None,
             "layouts": self.layouts,
             "estimated": self.estimated,
             "proven": self.proven,
@@ -90,6 +97,10 @@ class Tuning:
 
 def mesh_name(job: Job) -> str:
     return ",".join(f"{key}={getattr(job, key)}" for key in MESH_KEYS if getattr(job, key) > 1) or "dp=1"
+
+
+def _has_room(found: Estimate) -> bool:
+    return found.needed_memory * (1 + MEMORY_ERROR) <= found.record.hardware.memory
 
 
 def _row(found: Estimate) -> dict[str, Any]:
