@@ -22,6 +22,14 @@ from .options import Command, json_option, processes_option
 from .output import on_first, progress, show, show_file_report, show_json, status
 
 
+def _require_check(context: click.Context, option: click.Parameter, checked: bool) -> bool:
+    if isinstance(context.params.get("processes"), int) and not checked:
+        raise SpmdError(
+            "-n is the number of processes for --check; add that, or give the job's GPUs by --mesh"
+        )
+    return checked
+
+
 @click.command(
     "estimate",
     cls=Command,
@@ -33,7 +41,13 @@ from .output import on_first, progress, show, show_file_report, show_json, statu
 )
 @click.argument("subject", metavar="MODEL|RUNS.jsonl")
 @job_options
-@click.option("--check", "checked", is_flag=True, help="Run this layout on a small model, and compare.")
+@click.option(
+    "--check",
+    "checked",
+    is_flag=True,
+    callback=_require_check,
+    help="Run this layout on a small model, and compare.",
+)
 @processes_option
 @emit_option
 @json_option

@@ -22,6 +22,8 @@ _UNMODELLED = {
     "pruned_heads": "pruned heads",
     "per_layer_config": "sizes that differ by layer",
 }
+_SIZE_ENDINGS = ("_size", "_layers", "_heads", "_experts", "n_embd", "n_layer", "n_head")
+_KNOWN = {key for table in (*DEFAULTS.values(), *ALIASES.values()) for key in table}
 _HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SUFFIXES = (".json", ".jsonl", ".toml", ".yaml", ".gz")
 
@@ -55,6 +57,7 @@ def read_architecture(model: object) -> Architecture:
     renamed = {
         key: config.values[alias] for alias, key in ALIASES.get(family, {}).items() if config.has(alias)
     }
+    _refuse_misspelt(Config(renamed).over(config.values), family)
     architecture = FAMILIES[family](Config(renamed).over(config.values).over(DEFAULTS[family]))
     if architecture.rotary_size % 2:
         raise SpmdError(
@@ -91,6 +94,17 @@ def _refuse_unmodelled(config: Config) -> None:
             "the config's quantization_config packs the weights, which is not modelled; "
             "leave it out to train the model unquantized"
         )
+
+
+def _refuse_misspelt(config: Config, family: str) -> None:
+    """A size that is missing has its default, unless another key looks meant for it."""
+    missing = [key for key in DEFAULTS[family] if key.endswith(_SIZE_ENDINGS) and key not in config.values]
+    for key in config.values:
+        if key not in _KNOWN and (meant := get_close_matches(str(key), missing, n=1, cutoff=0.72)):
+            raise SpmdError(
+                f"the config has {key!r:.60}, which is not read, and no {meant[0]}, which would then be "
+                f"{family}'s default; give {meant[0]}"
+            )
 
 
 def _locate(model: str | os.PathLike[str]) -> Path:

@@ -1,7 +1,9 @@
 """`estimate`: how long a job's step takes, and whether it fits."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from os import PathLike
 from typing import Any
 
 from spmd.cost.hardware import Hardware
@@ -106,9 +108,9 @@ class Estimate(Drawable):
             "plan": self.plan.summary_json(),
         }
 
-    def on(self, hardware: Hardware) -> "Estimate":
+    def on(self, hardware: str | PathLike[str] | Mapping[str, Any] | Hardware) -> "Estimate":
         """The same plan, priced on other hardware."""
-        job = replace(self.record, hardware=hardware)
+        job = replace(self.record, hardware=Hardware.load(hardware))
         return Estimate(job, JobPlan(job, Precision.of(job), self.plan.executable))
 
     def _figures(self) -> Figures:

@@ -55,6 +55,7 @@ def test_a_check_runs_on_real_processes():
         (f"{JOB} --mesh dp=2 --dp 4", "give one"),
         (f"{JOB} --mesh tp=3", "does not divide the attention heads, 32"),
         (f"{JOB} --recompute some", "choose from none, selective, full"),
+        (f"{JOB} -n 2", "processes for --check"),
         ("estimate nowhere.jsonl", "cannot read nowhere.jsonl"),
         ("estimate runs.jsonl --check", "one job; give its model"),
     ],

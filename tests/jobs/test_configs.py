@@ -129,3 +129,13 @@ def test_what_is_not_modelled_is_refused_by_name(changes, named):
 def test_a_model_of_another_kind_is_refused(model):
     with pytest.raises(SpmdError, match="model must be a config"):
         read_architecture(model)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("hiden_size", "hidden_size"), ("num_layers", "num_hidden_layers")]
+)
+def test_a_misspelt_size_does_not_become_the_default(typed, meant):
+    with pytest.raises(SpmdError, match=f"'{typed}'.*give {meant}"):
+        read_architecture({"model_type": "llama", typed: 64})
+    plain = {"model_type": "llama", meant: 64}
+    assert read_architecture(plain | {typed: 128}) == read_architecture(plain)

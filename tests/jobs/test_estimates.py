@@ -180,3 +180,8 @@ def test_a_check_of_thousands_of_ranks_narrows_dp_and_keeps_its_roles():
 def test_a_job_that_cannot_run_is_not_trusted(job, change, caveat):
     possible, impossible = (spmd.estimate(**keys("mistral", **own)).trust for own in (job, job | change))
     assert caveat in " ".join(impossible) and caveat not in " ".join(possible)
+
+
+def test_other_hardware_may_be_named():
+    found = spmd.estimate(**keys("llama")).on("a100-cluster")
+    assert found.step_time == spmd.estimate(**keys("llama", hardware="a100-cluster")).step_time
