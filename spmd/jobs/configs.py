@@ -23,7 +23,7 @@ _UNMODELLED = {
     "per_layer_config": "sizes that differ by layer",
 }
 _SIZE_ENDINGS = ("_size", "_layers", "_heads", "_experts", "n_embd", "n_layer", "n_head")
-_KNOWN = {key for table in (*DEFAULTS.values(), *ALIASES.values()) for key in table}
+_KNOWN = set[str]().union(*DEFAULTS.values(), *ALIASES.values())
 _HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SUFFIXES = (".json", ".jsonl", ".toml", ".yaml", ".gz")
 

@@ -120,7 +120,7 @@ def test_nothing_fits():
         ({"gpus": 0}, "gpus must be"),
         ({"gpus": 10**12}, "gpus must be"),
         ({"gpus": 8, "budget": 0.5}, "budget must be"),
-        ({"gpus": 8, "global_batch": 10**18}, "counts sequences"),
+        ({"gpus": 8, "global_batch": 2**31}, "counts sequences"),
         ({"gpus": 8, "tp": 3}, "cannot be 8 GPUs with tp = 3"),
         ({"gpus": 8, "tp": 16}, "cannot be 8 GPUs with tp = 16"),
         ({"gpus": 11}, "no layout on 11 GPUs can work.* does not divide"),
