@@ -43,7 +43,8 @@ def test_python_examples_run(code, tmp_path):
 def test_commands_run(line, monkeypatch):
     monkeypatch.chdir(ROOT)
     words = shlex.split(line, comments=True)[1:]
-    if "-n" in words or any(word.endswith(".py") for word in words):  # these start MPI, or register ops
+    # These start MPI, register ops, or make too many plans to validate each.
+    if {"-n", "tune"} & set(words) or any(word.endswith(".py") for word in words):
         assert subprocess.run([BIN / "spmd", *words], capture_output=True).returncode == 0
     else:
         assert run(words) == 0

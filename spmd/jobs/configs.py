@@ -99,8 +99,8 @@ def _refuse_unmodelled(config: Config) -> None:
 def _refuse_misspelt(config: Config, family: str) -> None:
     """A size that is missing has its default, unless another key looks meant for it."""
     missing = [key for key in DEFAULTS[family] if key.endswith(_SIZE_ENDINGS) and key not in config.values]
-    for key in config.values:
-        if key not in _KNOWN and (meant := get_close_matches(str(key), missing, n=1, cutoff=0.72)):
+    for key in [key for key, value in config.values.items() if type(value) is int and key not in _KNOWN]:
+        if meant := get_close_matches(str(key), missing, n=1, cutoff=0.72):
             raise SpmdError(
                 f"the config has {key!r:.60}, which is not read, and no {meant[0]}, which would then be "
                 f"{family}'s default; give {meant[0]}"

@@ -226,14 +226,13 @@ def test_a_frameworks_code_gets_a_way_out(name, title, way):
 
 
 @pytest.mark.torch
-def test_pytorchs_own_functions_and_parameters_get_a_way_out():
+def test_pytorchs_own_functions_get_a_way_out_and_its_parameters_are_data():
     import torch
 
     for function in (torch.relu, torch.nn.Linear(2, 2)):
         with pytest.raises(spmd.SpmdError, match="computes with PyTorch"):
             spmd.plan(function, X, mesh=MESH)
-    with pytest.raises(spmd.SpmdError, match="detach"):
-        spmd.shard_tensor(torch.ones(2, requires_grad=True), MESH)
+    assert spmd.shard_tensor(torch.ones(2, requires_grad=True), MESH).numpy().tolist() == [1, 1]
 
 
 def test_jax_is_known_by_its_message_where_it_has_removed_its_frames():

@@ -13,12 +13,17 @@ mesh = spmd.ProcessMesh.of(x=2)
 if odd and fault == "leaves at once":
     sys.exit(0)
 
+
+def look_up_then_gather(ids, table):
+    return spmd.reshard(spmd.reshard(spmd.ops.embedding(ids, table), mesh, dims_mapping=[0, -1]), mesh)
+
+
 with spmd.backend("torch"):
     table = spmd.shard_tensor(np.ones((4, 3), "float32"), mesh)
     ids = spmd.DistTensor.from_blocks(
         spmd.TensorSpec.parse("i64[2@x]", mesh), lambda rank: [9 * rank * (fault == "raises in a plan")]
     )
-    plan = spmd.plan(lambda ids, table: spmd.reshard(spmd.ops.embedding(ids, table), mesh), ids, table)
+    plan = spmd.plan(look_up_then_gather, ids, table, strict=True)
     if odd and fault == "leaves":
         sys.exit(0)
     if odd and fault == "vanishes":
